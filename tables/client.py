@@ -1,0 +1,154 @@
+"""A connection to one or more shards, and the one way in which replayline waits for them."""
+
+import contextlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from replayline.tables.errors import Interrupted, ReplayError, ServerUnavailable
+from replayline.tables.shard import Shard
+from replayline.tables.status import TableStatus
+from replayline.tables.table import Table
+
+MAX_SHARDS = 256  # A sampled item's shard travels in the low byte of its key.
+EXPLAIN_SECONDS = 10.0
+TICK_SECONDS = 0.05
+
+_log = logging.getLogger("replayline")
+_connected_in: int | None = None
+
+
+class Client:
+    """Connects to `address`, which is HOST:PORT or several, as a list or with commas.
+
+    Args:
+        timeout: Seconds for which every server may be away before a wait fails. Waiting for the
+            rate limiter has no deadline.
+        interrupt: Polled during waits. When it returns true the wait raises `Interrupted`.
+    """
+
+    def __init__(
+        self,
+        address: str | Sequence[str],
+        *,
+        timeout: float = 60.0,
+        interrupt: Callable[[], bool] | None = None,
+    ) -> None:
+        global _connected_in
+        self._pid = _connected_in = _connected_in or os.getpid()
+        self.check_process()
+        parts = address.split(",") if isinstance(address, str) else address
+        addresses = [part.strip() for part in parts]
+        if not 0 < len(set(addresses)) == len(addresses) <= MAX_SHARDS:
+            raise ValueError(f"address: needs 1 to {MAX_SHARDS} different servers, got {address!r}")
+        self.shards = [Shard(address) for address in addresses]
+        self._timeout, self._interrupt = timeout, interrupt
+
+    @property
+    def forked(self) -> bool:
+        return os.getpid() != self._pid
+
+    def check_process(self) -> None:
+        if self.forked:
+            raise ReplayError(
+                "connections do not survive fork: start this process with multiprocessing's "
+                "'spawn' method, and make its Writer or Reader there"
+            )
+
+    def live_shards(self) -> list[Shard]:
+        """The shards that are thought to be up. The others are probed in the background."""
+        for shard in self.shards:
+            if shard.down_since is not None:
+                shard.probe()
+        return [shard for shard in self.shards if shard.down_since is None]
+
+    def tables(self, names: Sequence[str] | None = None) -> list[Table]:
+        """The named tables, or all, as the first server to answer describes them."""
+        found: dict[str, TableStatus] = {}
+
+        def answered() -> bool:
+            for shard in self.shards:
+                with contextlib.suppress(ServerUnavailable):
+                    found.update(shard.statuses())
+                    return True
+            return False
+
+        self.wait(answered)
+        if not found:
+            raise ReplayError(f"{self} has no table that replayline made")
+        for name in names or ():
+            if name not in found:
+                raise ValueError(f"no table {name!r} at {self}; it has {sorted(found)}")
+        return [found[name].table for name in dict.fromkeys(names or sorted(found))]
+
+    def statuses(self, table: Table) -> dict[Shard, TableStatus]:
+        """The table's status on each shard that is up."""
+        statuses = {}
+        for shard in self.live_shards():
+            with contextlib.suppress(ServerUnavailable):
+                statuses[shard] = shard.status(table)
+        return statuses
+
+    def totals(self, table: Table) -> tuple[int, int]:
+        """How many items were inserted and sampled, over the shards that are up."""
+        statuses = self.statuses(table).values()
+        return sum(s.inserted for s in statuses), sum(s.sampled for s in statuses)
+
+    def wait(
+        self,
+        done: Callable[[], object],
+        changed: threading.Condition | None = None,
+        table: Table | None = None,
+    ) -> None:
+        """Waits in short steps, so that signals are handled, until `done()` is true.
+
+        `done` is called holding `changed`, which others notify. A long wait says which side of
+        `table` is behind.
+        """
+        changed = changed or threading.Condition()
+        started = time.monotonic()
+        patience = EXPLAIN_SECONDS
+        while True:
+            with changed:
+                if done():
+                    return
+                changed.wait(TICK_SECONDS)
+                if done():
+                    return
+            if self._interrupt is not None and self._interrupt():
+                raise Interrupted(f"interrupted while waiting for {self}")
+            now = time.monotonic()
+            for shard in self.shards:
+                shard.probe()
+            last_up = max(started, *(shard.down_since or now for shard in self.shards))
+            if now - last_up > self._timeout:
+                raise ServerUnavailable(f"no answer from {self} for {self._timeout:g} s")
+            if now - started > patience:
+                patience *= 3
+                _log.warning("waited %.0f s for %s", now - started, self._explain(table))
+
+    def _explain(self, table: Table | None) -> str:
+        if table is None:
+            return str(self)
+        statuses = self.statuses(table)
+        return f"table {table.name!r}: " + "; ".join(
+            f"at {shard.address} "
+            + (statuses[shard].explain() if shard in statuses else "the server does not answer")
+            for shard in self.shards
+        )
+
+    def __str__(self) -> str:
+        return ",".join(shard.address for shard in self.shards)
+
+    def close(self) -> None:
+        for shard in self.shards:
+            shard.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,44 @@
+"""Small things that many tests need."""
+
+import time
+
+import numpy as np
+import tree
+
+from replayline.tables import Array, Spec
+
+COUNTING = Spec(Array((), "int64"), Array((), "int64"))
+
+
+def write_episode(writer, rewards, *, terminated=True, truncated=False, start=0):
+    """One episode of COUNTING steps. Observation and action are the step's number from `start`."""
+    for t, reward in enumerate(rewards):
+        last = t == len(rewards) - 1
+        number = start + t
+        writer.append(number, number, reward, terminated and last, truncated and last, number + 1)
+
+
+def rows(batch):
+    """A batch as one dict for each item."""
+    fields = batch._asdict()
+    return [tree.map_structure(lambda x, i=i: x[i], fields) for i in range(len(batch.key))]
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result
+
+
+def assert_same(actual, expected):
+    """Compares the fields that `expected` has. Only sums may differ, by rounding."""
+    for name, want in expected.items():
+        tree.assert_same_structure(actual[name], want, check_types=False)
+        for got, wanted in zip(tree.flatten(actual[name]), tree.flatten(want), strict=True):
+            assert np.shape(got) == np.shape(wanted), name
+            if name.endswith(("reward", "discount")):
+                np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5, err_msg=name)
+            else:
+                np.testing.assert_array_equal(got, wanted, err_msg=name)
