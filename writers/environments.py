@@ -1,0 +1,97 @@
+"""Steps a Gymnasium vector environment and records what happens, in any autoreset mode."""
+
+import copy
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode, utils
+from numpy.typing import NDArray
+
+from replayline.writers.writer import Writer
+
+
+class Outcome(NamedTuple):
+    """One step of all environments."""
+
+    reward: NDArray[Any]
+    terminated: NDArray[np.bool_]
+    truncated: NDArray[np.bool_]
+    active: NDArray[np.bool_]  # False where the call only reset the environment.
+    info: dict[str, Any]
+
+
+def _autoreset_mode(envs: gymnasium.vector.VectorEnv[Any, Any, Any]) -> AutoresetMode:
+    # Vector environments of one class can share their metadata, so the attribute is surer.
+    mode = getattr(envs.unwrapped, "autoreset_mode", envs.metadata.get("autoreset_mode"))
+    if mode is None:
+        raise ValueError("envs: needs metadata['autoreset_mode'], as Gymnasium 1.1 and later set")
+    return AutoresetMode(mode)
+
+
+class Recorder:
+    """Resets `envs`, then writes every step to `writer`, never across a reset.
+
+    Attributes:
+        observation: What to act on next.
+        first: True where `observation` starts an episode: reset recurrent state there.
+    """
+
+    observation: Any
+    first: NDArray[np.bool_]
+
+    def __init__(
+        self,
+        envs: gymnasium.vector.VectorEnv[Any, Any, Any],
+        writer: Writer | None,
+        *,
+        seed: int | None = None,
+    ) -> None:
+        if writer is not None and writer.num_envs != envs.num_envs:
+            raise ValueError(
+                f"num_envs: the writer has {writer.num_envs}, the environments {envs.num_envs}"
+            )
+        self._envs, self._writer, self._mode = envs, writer, _autoreset_mode(envs)
+        self._reuses_arrays = not getattr(envs.unwrapped, "copy", False)
+        self.reset(seed=seed)
+
+    def reset(self, *, seed: int | None = None) -> None:
+        """Starts new episodes everywhere. Unfinished ones are stored as truncated."""
+        if self._writer is not None:
+            self._writer.truncate()
+        self.observation, _ = self._envs.reset(seed=seed)
+        self.first = np.ones(self._envs.num_envs, bool)
+        self._active = self.first.copy()
+
+    def _with_final_observations(self, observation: Any, finals: Any, ended: Any) -> Any:
+        space, count = self._envs.single_observation_space, self._envs.num_envs
+        each = utils.iterate(self._envs.observation_space, observation)
+        merged = [finals[env] if ended[env] else own for env, own in enumerate(each)]
+        return utils.concatenate(space, merged, utils.create_empty_array(space, count))
+
+    def step(self, action: Any, *, env_action: Any = None, **fields: Any) -> Outcome:
+        """Takes `action` and writes it, with any `extras`, `state` or `discount` in `fields`.
+
+        Args:
+            env_action: What the environments get instead, such as `action` clipped to bounds.
+        """
+        before = copy.deepcopy(self.observation) if self._reuses_arrays else self.observation
+        after, reward, terminated, truncated, info = self._envs.step(
+            action if env_action is None else env_action
+        )
+        active, successor = self._active, after
+        ended = np.logical_or(terminated, truncated) & active
+        self.first = ended
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self.first, self._active = ~active, ~ended
+        elif self._mode is AutoresetMode.SAME_STEP and ended.any():
+            successor = self._with_final_observations(after, info["final_obs"], ended)
+        elif ended.any():
+            successor = copy.deepcopy(after)
+            after, _ = self._envs.reset(options={"reset_mask": ended})
+        self.observation = after
+        if self._writer is not None:
+            self._writer.append(
+                before, action, reward, terminated, truncated, successor, active=active, **fields
+            )
+        return Outcome(reward, terminated, truncated, active, info)
