@@ -102,11 +102,14 @@ class Client:
         done: Callable[[], object],
         changed: threading.Condition | None = None,
         table: Table | None = None,
+        *,
+        what: str = "an answer",
+        tick: float = TICK_SECONDS,
     ) -> None:
         """Waits in short steps, so that signals are handled, until `done()` is true.
 
         `done` is called holding `changed`, which others notify. A long wait says which side of
-        `table` is behind.
+        `table` is behind, or else `what` it is for.
         """
         changed = changed or threading.Condition()
         started = time.monotonic()
@@ -115,7 +118,7 @@ class Client:
             with changed:
                 if done():
                     return
-                changed.wait(TICK_SECONDS)
+                changed.wait(tick)
                 if done():
                     return
             if self._interrupt is not None and self._interrupt():
@@ -128,11 +131,10 @@ class Client:
                 raise ServerUnavailable(f"no answer from {self} for {self._timeout:g} s")
             if now - started > patience:
                 patience *= 3
-                _log.warning("waited %.0f s for %s", now - started, self._explain(table))
+                reason = f"{what} at {self}" if table is None else self.explain(table)
+                _log.warning("waited %.0f s for %s", now - started, reason)
 
-    def _explain(self, table: Table | None) -> str:
-        if table is None:
-            return str(self)
+    def explain(self, table: Table) -> str:
         statuses = self.statuses(table)
         return f"table {table.name!r}: " + "; ".join(
             f"at {shard.address} "

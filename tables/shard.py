@@ -150,6 +150,16 @@ class Shard:
                 raise ReplayError(f"table {table.name!r} has a different {part} at {self.address}")
         return status
 
+    def open(self, table: Table, method: str, encode: Any = None) -> Stream:
+        """A stream to a server that agrees on `table`."""
+        stream = Stream(self, method, encode)
+        try:
+            self.status(table)  # Checked second: a restart in between then breaks the stream.
+        except ReplayError:
+            stream.close()
+            raise
+        return stream
+
     def update_priorities(self, table: str, keys: wire.Keys, priorities: wire.Floats) -> None:
         with self.errors():
             self._mutate(wire.priority_request(table, keys, priorities), timeout=CALL_SECONDS)

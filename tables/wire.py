@@ -6,6 +6,7 @@ only module that knows the field numbers of reverb_service.proto and schema.prot
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -93,6 +94,10 @@ class Parcel:
     refs: Keys
     chunks: dict[int, bytes]
     keep: frozenset[int] = frozenset()  # Chunks that later items may refer to again.
+
+    @functools.cached_property
+    def size(self) -> int:
+        return sum(map(len, self.chunks.values()))
 
     def after(self, count: int) -> "Parcel":
         """The same without its first `count` items."""

@@ -51,9 +51,8 @@ class _Link:
             self._stopped.wait(4 * TICK_SECONDS)
 
     def _deliver(self) -> None:
-        self.shard.status(self._table)
         encode = functools.partial(wire.insert_request, self._table.name, held=set())
-        stream = Stream(self.shard, "InsertStream", encode)
+        stream = self.shard.open(self._table, "InsertStream", encode)
         with self._changed:
             self._stream = stream
             for parcel in self.pending:
@@ -90,6 +89,12 @@ class Outbox:
     def has_room(self) -> bool:
         with self.changed:
             return any(len(link.pending) < MAX_PARCELS for link in self._usable())
+
+    @property
+    def size(self) -> int:
+        """Bytes of unconfirmed data."""
+        with self.changed:
+            return sum(parcel.size for link in self._links for parcel in link.pending)
 
     def is_empty(self) -> bool:
         with self.changed:

@@ -20,6 +20,7 @@ from replayline.writers.streams import Streams
 
 MAX_ENVS = 65_536
 _PARTING_SECONDS = 2.0
+_PACED_BYTES = 2**30  # What may pile up between two calls of `Reader.due`.
 
 
 class WriterCounts(NamedTuple):
@@ -97,8 +98,8 @@ class Writer:
             if isinstance(table.window, Episodes)
         ]
         self._max_episode_steps = min(limits, default=2**31 - 2)
-        #: Set by `Reader.due`: this thread is also the one that samples.
-        self.paced = False
+        #: Set by `Reader.due`: the tables that are sampled by the thread that writes.
+        self.paced: set[str] = set()
         self._pid, self._lock = os.getpid(), threading.Lock()
         self._consistent = True
         self._free_ticks = 0  # `append` needs no further checks until this many are staged.
@@ -168,7 +169,8 @@ class Writer:
         with self._locked():
             self._send()
             for feed in self._feeds:
-                self._wait(feed, feed.outbox.is_empty)
+                if not self._wait(feed, feed.outbox.is_empty):
+                    raise self._stuck(feed)
                 feed.max_priority.report()
 
     @property
@@ -188,10 +190,7 @@ class Writer:
         deadline = time.monotonic() + (np.inf if timeout is None else timeout)
 
         def settled(feed: Feed) -> bool:
-            if feed.outbox.is_empty() or time.monotonic() >= deadline:
-                return True
-            statuses = self._client.statuses(feed.table).values() if self.paced else ()
-            return any(not status.can_insert for status in statuses)
+            return feed.outbox.is_empty() or time.monotonic() >= deadline
 
         try:
             with self._locked():
@@ -250,18 +249,30 @@ class Writer:
             if error is not None:
                 raise error
 
-    def _wait(self, feed: Feed, done: Callable[[], bool]) -> None:
+    def _wait(self, feed: Feed, done: Callable[[], bool]) -> bool:
+        """Returns false instead of waiting for samples that only this thread could take."""
+
         def finished() -> bool:
             self._background.check()
-            return done()
+            if done() or feed.table.name not in self.paced:
+                return done()
+            return any(not s.can_insert for s in self._client.statuses(feed.table).values())
 
         self._client.wait(finished, feed.outbox.changed, feed.table)
+        return done()
+
+    def _stuck(self, feed: Feed) -> ReplayError:
+        return ReplayError(
+            f"{self._client.explain(feed.table)}. This thread is also the reader, so waiting "
+            "cannot help: first read the batches that are due"
+        )
 
     def _send(self) -> None:
         self._check_usable()
         if self._staging.tick:
             for feed in self._feeds:
-                self._wait(feed, feed.outbox.has_room)
+                if not self._wait(feed, feed.outbox.has_room) and feed.outbox.size > _PACED_BYTES:
+                    raise self._stuck(feed)
             self._drain()
         self._raise_priority_error()
 

@@ -164,7 +164,7 @@ class Reader:
             raise ValueError(f"writers: needs one or more that write to table {table.name!r}")
         inserted = min(writer.inserted_before[table.name] for writer in writers)
         for writer in writers:
-            writer.paced = True
+            writer.paced.add(table.name)
             writer.send()
             inserted += writer.counts.items[table.name]
         if not table.is_queue:

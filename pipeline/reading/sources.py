@@ -87,8 +87,7 @@ class Source:
         for shard, count in counts.items():
             with contextlib.suppress(ServerUnavailable):
                 if shard not in self._streams:
-                    shard.status(self._table)
-                    self._streams[shard] = Stream(shard, "SampleStream")
+                    self._streams[shard] = shard.open(self._table, "SampleStream")
                 self._streams[shard].send(wire.sample_request(self._table.name, count))
         fetched = {}
         for shard in counts.keys() & self._streams.keys():

@@ -18,6 +18,7 @@ from replayline.tables import (
     Interrupted,
     Prioritized,
     Queue,
+    ReplayError,
     Segments,
     Sequences,
     Server,
@@ -171,6 +172,18 @@ def test_one_thread_never_deadlocks(window, ticks, **limits):
                 read += sum(len(next(reader).key) for _ in range(reader.due(writer)))
         owed = (writer.counts.items["t"] - table.min_size) * table.samples_per_insert
     assert max(0, owed) - table.batch_size <= read <= max(0, owed)
+
+
+def test_one_thread_may_write_far_ahead_of_its_reading(replay_server):
+    table = Table("t", Transitions(), COUNTING, samples_per_insert=1, batch_size=100, prefetch=1)
+    server = replay_server(table)
+    with Reader(server.address) as reader, Writer(server.address) as writer:
+        assert reader.due(writer) == 0
+        write_episode(writer, [0] * 10_001)
+        with pytest.raises(ReplayError, match=r"readers are behind.*first read the batches"):
+            writer.flush()
+        assert len([next(reader) for _ in range(reader.due(writer))]) == 100
+    assert len(server.read_back().key) == 10_001
 
 
 def test_ready_and_counts_stay_right_when_full(replay_server):

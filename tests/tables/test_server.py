@@ -59,7 +59,8 @@ def test_reverbs_own_client_agrees_on_the_wire_format(replay_server):
 
 def test_clients_and_server_run_without_tensorflow():
     program = (
-        "import sys; from replayline.pipeline import Reader; from tests.tables.test_server import *;"
+        "import sys; from replayline.pipeline import Reader;"
+        "from tests.tables.test_server import *;"
         "server = Server(TABLE); Reader(server.address).close();"
         " sys.exit('tensorflow' in sys.modules)"
     )

@@ -1,0 +1,1 @@
+"""The built-in agents, and the parts to build your own from."""

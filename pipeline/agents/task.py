@@ -1,0 +1,128 @@
+"""The environment that an agent is built for."""
+
+import dataclasses
+import functools
+import importlib.util
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from replayline.pipeline.agents import toy_environments
+from replayline.tables import Frames, Spec, spec_from_spaces
+from replayline.tables.quiet import quiet
+
+_MIN_IMAGE_SIDE = 16
+_ATARI_FRAMESKIP = 4
+
+
+def is_image(space: spaces.Space[Any]) -> bool:
+    """Whether `space` is [H, W], [H, W, C] or [C, H, W] pixels."""
+    if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3):
+        return False
+    return sorted(space.shape)[-2] >= _MIN_IMAGE_SIDE
+
+
+def leaf_spaces(space: spaces.Space[Any]) -> list[spaces.Space[Any]]:
+    """The spaces within Dicts and Tuples, in the order that `tf.nest` flattens their values."""
+    if isinstance(space, spaces.Dict):
+        return [leaf for key in sorted(space.spaces) for leaf in leaf_spaces(space[key])]
+    if isinstance(space, spaces.Tuple):
+        return [leaf for part in space.spaces for leaf in leaf_spaces(part)]
+    return [space]
+
+
+def _find(env_id: str) -> EnvSpec:
+    module, _, name = env_id.rpartition(":")
+    toy_environments.register()
+    if module:
+        importlib.import_module(module)
+    if name not in gymnasium.registry and importlib.util.find_spec("ale_py"):
+        importlib.import_module("ale_py")
+    elif name.startswith("ALE/") and name not in gymnasium.registry:
+        raise ValueError("Atari games need replayline's `atari` extra")
+    return gymnasium.spec(name)
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """A Gymnasium id, `module:Id` included, and the keyword arguments for it."""
+
+    env_id: str
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def _env_spec(self) -> EnvSpec:
+        return _find(self.env_id)
+
+    @property
+    def is_atari(self) -> bool:
+        return self._env_spec.entry_point == "ale_py.env:AtariEnv"
+
+    def make(self, num_envs: int, **more_options: Any) -> VectorEnv[Any, Any, Any]:
+        """A vector environment in which every call steps every environment.
+
+        Atari games get the standard preprocessing: no-op starts, 4 skipped frames with max
+        pooling, 84x84 grayscale and stacks of 4. Their rewards are left unclipped.
+        """
+        mode, options = AutoresetMode.SAME_STEP, {**self.options, **more_options}
+        try:
+            if not self.is_atari:
+                return gymnasium.make_vec(
+                    self._env_spec, num_envs, "sync", {"autoreset_mode": mode}, **options
+                )
+            from ale_py.vector_env import AtariVectorEnv
+
+            standard = {"frameskip": _ATARI_FRAMESKIP, "reward_clipping": False}
+            with quiet():
+                options = self._env_spec.kwargs | standard | options
+                return AtariVectorEnv(num_envs=num_envs, autoreset_mode=mode, **options)
+        except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:
+            raise ValueError(f"env {self.env_id!r}: {error}") from None
+
+    @functools.cached_property
+    def _spaces(self) -> tuple[spaces.Space[Any], spaces.Space[Any]]:
+        envs = self.make(1)
+        envs.close()
+        spec_from_spaces(envs.single_observation_space, envs.single_action_space)
+        return envs.single_observation_space, envs.single_action_space
+
+    @property
+    def observation_space(self) -> spaces.Space[Any]:
+        return self._spaces[0]
+
+    @property
+    def action_space(self) -> spaces.Space[Any]:
+        return self._spaces[1]
+
+    @property
+    def has_pixels(self) -> bool:
+        return any(map(is_image, leaf_spaces(self.observation_space)))
+
+    @property
+    def num_actions(self) -> int:
+        if not isinstance(self.action_space, spaces.Discrete):
+            raise ValueError(
+                f"env {self.env_id!r}: this agent needs Discrete actions, not {self.action_space}"
+            )
+        return int(self.action_space.n)
+
+    def env_action(self, action: Any) -> Any:
+        """What the environment gets. Agents count actions from 0, and may overshoot bounds."""
+        space = self.action_space
+        if isinstance(space, spaces.Discrete):
+            return action + space.start
+        if isinstance(space, spaces.Box):
+            return np.clip(action, space.low, space.high).astype(space.dtype)
+        return action
+
+    def spec(self, **others: Any) -> Spec:
+        """The spec of a step, with any further fields of `Spec`. Atari frames are stored once."""
+        spec = spec_from_spaces(self.observation_space, self.action_space, **others)
+        if not self.is_atari:
+            return spec
+        return dataclasses.replace(spec, observation=Frames(spec.observation.shape, padding="zero"))

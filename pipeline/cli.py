@@ -1,0 +1,199 @@
+"""The `replayline` command. Imports are late, so that `--help` answers at once."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from replayline.pipeline.agents.registry import AGENTS
+
+app = typer.Typer(
+    help="Streaming experience replay for reinforcement learning, on Reverb and TensorFlow.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _option(text: str, metavar: str | None = None, *names: str) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, show_default=False)
+
+
+Agent = Annotated[
+    str | None, typer.Argument(help=f"{', '.join(AGENTS)}, or module:Class.", show_default=False)
+]
+Env = Annotated[str | None, _option("A Gymnasium id, or module:Id.", "ID")]
+Steps = Annotated[str | None, _option("Environment steps in the whole run.", "N")]
+Seed = Annotated[int | None, _option("Seeds networks and environments. Default: 0.", "S")]
+RunDir = Annotated[Path | None, _option("Default: a new folder in runs/.", "DIR")]
+ConfigFile = Annotated[Path | None, _option("Flags override it.", "FILE.toml", "--config")]
+Resume = Annotated[
+    bool | None, _option("Continue the run in DIR, if there is one.", None, "--resume")
+]
+Address = Annotated[
+    str | None, _option("The shards, with commas. Default: 127.0.0.1:8400.", "HOST:PORT")
+]
+Public = Annotated[
+    bool | None,
+    _option(
+        "Listen on every interface, with no authentication, not just loopback.", None, "--public"
+    ),
+]
+MetricsPort = Annotated[int | None, _option("Serve Prometheus metrics here.", "PORT")]
+Servers = Annotated[
+    str, typer.Argument(metavar="ADDRESS", help="HOST:PORT, or several with commas.")
+]
+AsJson = Annotated[bool, _option("Print JSON once.", None, "--json")]
+
+
+@dataclasses.dataclass
+class _Global:
+    traceback: bool = False
+
+
+@app.callback()
+def _global_options(
+    traceback: Annotated[bool, _option("Show where an error arose.", None, "--traceback")] = False,
+) -> None:
+    _Global.traceback = traceback
+
+
+@contextlib.contextmanager
+def _command() -> Iterator[None]:
+    from replayline.pipeline.run.console import command
+
+    with command(traceback=_Global.traceback):
+        yield
+
+
+def _run(role: str, flags: dict[str, Any]) -> None:
+    with _command():
+        from replayline.pipeline.run.config import load_config
+        from replayline.pipeline.run.console import stop_on_signals
+        from replayline.pipeline.run.launcher import run
+
+        stop = stop_on_signals()
+        run(role, load_config(**flags), stop)
+
+
+@app.command()
+def train(
+    agent: Agent = None,
+    env: Env = None,
+    steps: Steps = None,
+    seed: Seed = None,
+    run_dir: RunDir = None,
+    file: ConfigFile = None,
+    resume: Resume = None,
+    actors: Annotated[
+        int | None, _option("Run the roles as processes, with N actors.", "N")
+    ] = None,
+    metrics_port: MetricsPort = None,
+) -> None:
+    """Train an agent on this machine."""
+    _run("train", locals())
+
+
+@app.command()
+def serve(
+    agent: Agent = None,
+    env: Env = None,
+    run_dir: RunDir = None,
+    file: ConfigFile = None,
+    resume: Resume = None,
+    port: Annotated[int | None, _option("Default: 8400.", "PORT", "--port")] = None,
+    shard: Annotated[str | None, _option("Tells apart shards that share DIR.", "NAME")] = None,
+    public: Public = None,
+    metrics_port: MetricsPort = None,
+) -> None:
+    """Serve one shard of a run's replay."""
+    _run("serve", locals())
+
+
+@app.command()
+def actor(
+    agent: Agent = None,
+    env: Env = None,
+    seed: Seed = None,
+    file: ConfigFile = None,
+    address: Address = None,
+    public: Public = None,
+    metrics_port: MetricsPort = None,
+) -> None:
+    """Step environments for a run. Start as many as you like."""
+    _run("actor", locals())
+
+
+@app.command()
+def learner(
+    agent: Agent = None,
+    env: Env = None,
+    steps: Steps = None,
+    seed: Seed = None,
+    run_dir: RunDir = None,
+    file: ConfigFile = None,
+    resume: Resume = None,
+    address: Address = None,
+    public: Public = None,
+    metrics_port: MetricsPort = None,
+) -> None:
+    """Learn from a run's shards, and send weights to its actors."""
+    _run("learner", locals())
+
+
+@app.command()
+def status(address: Servers, as_json: AsJson = False) -> None:
+    """Show each table's fill and rates, and which side its limiter holds up."""
+    with _command():
+        from replayline.pipeline.commands.status import show_status
+
+        show_status(address, as_json=as_json)
+
+
+@app.command()
+def inspect(address: Servers, as_json: AsJson = False) -> None:
+    """Show each table's settings, fields and bytes per item."""
+    with _command():
+        from replayline.pipeline.commands.inspect import show_tables
+
+        show_tables(address, as_json=as_json)
+
+
+@app.command()
+def evaluate(
+    run_dir: Path,
+    episodes: Annotated[int, typer.Option(min=1, max=1000, help="Greedy episodes to play.")] = 20,
+    video: Annotated[Path | None, _option("Record the first episode.", "FILE.gif")] = None,
+) -> None:
+    """Play a run's latest checkpoint, and print the returns as JSON."""
+    with _command():
+        from replayline.pipeline.run.console import load_tensorflow
+
+        load_tensorflow()
+        from replayline.pipeline.commands.evaluate import evaluate_run
+
+        evaluate_run(run_dir, episodes, video)
+
+
+@app.command()
+def plot(
+    run_dirs: list[Path],
+    output: Annotated[Path, typer.Option(help="A .png, .svg or .pdf file.")] = Path("curves.png"),
+) -> None:
+    """Draw learning curves. Runs that differ only in their seed share one."""
+    with _command():
+        from replayline.pipeline.commands.plot import plot_runs
+
+        plot_runs(run_dirs, output)
+
+
+def main() -> None:
+    app(prog_name="replayline")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Training runs: the config, the actor loop, the learner and the roles that host them."""

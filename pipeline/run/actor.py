@@ -1,0 +1,93 @@
+"""The one actor loop: for training in one process or many, and for evaluation."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tree
+from gymnasium.vector import VectorEnv
+
+from replayline.pipeline.agents.base import Agent, Context, Progress
+from replayline.pipeline.run.setup import POLICY_VERSION
+from replayline.tables import Spec
+from replayline.writers import Recorder, Writer
+
+
+def initial_state(spec: Spec, num_envs: int) -> Any:
+    return tree.map_structure(
+        lambda leaf: np.zeros((num_envs, *leaf.shape), leaf.dtype), spec.state
+    )
+
+
+class Actor:
+    """Steps `envs` with the agent's policy. With no writer it acts greedily."""
+
+    def __init__(
+        self, agent: Agent[Any], envs: VectorEnv[Any, Any, Any], writer: Writer | None, seed: int
+    ) -> None:
+        self._agent, self._greedy = agent, writer is None
+        self.recorder = Recorder(envs, writer, seed=seed)
+        self._state = initial_state(agent.table.spec, envs.num_envs)
+        self._returns = np.zeros(envs.num_envs)
+        self.take_place(0, 1)
+
+    def take_place(self, rank: int, actors: int) -> None:
+        """Interleaves its slots with the other actors', so that each covers the whole range."""
+        count = len(self._returns)
+        self._slots = (np.arange(count) * actors + rank) / max(1, count * actors - 1)
+
+    def _reset_state(self, leaf: Any) -> Any:
+        leaf = leaf.copy()
+        leaf[self.recorder.first] = 0
+        return leaf
+
+    def step(self, progress: Progress) -> dict[int, float]:
+        """Steps every environment. Returns the returns of the episodes that ended, by number."""
+        recorder, state = self.recorder, self._state
+        if self._agent.table.spec.state != () and recorder.first.any():
+            state = tree.map_structure(self._reset_state, state)
+        context = Context(progress, self._slots, self._greedy)
+        decision = self._agent.act(recorder.observation, state, context)
+        version = np.full(len(self._returns), progress.learner_steps, np.int32)
+        outcome = recorder.step(
+            decision.action,
+            env_action=self._agent.task.env_action(decision.action),
+            extras={**decision.extras, POLICY_VERSION: version},
+            state=state,
+            discount=decision.discount,
+        )
+        self._state = decision.state
+        self._returns += outcome.reward
+        ended = np.flatnonzero(outcome.terminated | outcome.truncated)
+        finished = dict(zip(ended.tolist(), self._returns[ended].tolist(), strict=True))
+        self._returns[ended] = 0
+        return finished
+
+    @property
+    def unfinished_returns(self) -> dict[int, float]:
+        return dict(enumerate(self._returns.tolist()))
+
+
+def evaluate(
+    agent: Agent[Any],
+    envs: VectorEnv[Any, Any, Any],
+    *,
+    seed: int,
+    max_steps: int,
+    watch: Callable[[Actor], object] | None = None,
+) -> list[float]:
+    """The return of one greedy episode in each environment, cut at `max_steps`. Closes `envs`.
+
+    `watch` is called before each step, until the first environment's episode ends.
+    """
+    returns: dict[int, float] = {}
+    with contextlib.closing(envs):
+        actor = Actor(agent, envs, None, seed)
+        for _ in range(max_steps):
+            if watch is not None and 0 not in returns:
+                watch(actor)
+            returns = actor.step(Progress(1, 1)) | returns
+            if len(returns) == envs.num_envs:
+                break
+        return list((actor.unfinished_returns | returns).values())

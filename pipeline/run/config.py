@@ -1,0 +1,115 @@
+"""A run's config: flags over REPLAYLINE_* environment variables over a TOML file."""
+
+import difflib
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import pydantic
+import pydantic_settings
+
+from replayline.pipeline.agents.settings import Count, Positive, Whole
+
+MAX_FILE_BYTES = 2**20
+
+Port = Annotated[int, pydantic.Field(ge=0, le=65535)]
+ModelT = TypeVar("ModelT", bound=pydantic.BaseModel)
+
+
+class Experiment(pydantic.BaseModel):
+    """What a run is. This part is saved in the run folder."""
+
+    model_config = pydantic.ConfigDict(extra="forbid")
+
+    version: Literal[1] = 1
+    agent: str
+    env: str
+    steps: Count | None = None
+    seed: Annotated[Whole, pydantic.Field(lt=2**32)] = 0
+    checkpoint_seconds: Positive = 300
+    eval_episodes: Annotated[Count, pydantic.Field(le=1000)] = 20
+    eval_max_steps: Count = 27_000
+    env_options: dict[str, Any] = {}
+    settings: dict[str, Any] = {}
+
+
+class Config(Experiment):
+    """An experiment, and where this process runs it."""
+
+    run_dir: Path | None = None
+    resume: bool = False
+    actors: Annotated[int, pydantic.Field(ge=0, le=1024)] = 0
+    address: str = "127.0.0.1:8400"
+    port: Port = 8400
+    shard: Annotated[
+        str, pydantic.Field(pattern=r"^[\w.-]{1,100}$", coerce_numbers_to_str=True)
+    ] = "0"
+    public: bool = False
+    metrics_port: Port = 0
+    timeout: Positive = 300
+
+
+class _Environment(pydantic_settings.BaseSettings, Config):
+    model_config = pydantic_settings.SettingsConfigDict(
+        env_prefix="REPLAYLINE_", env_nested_delimiter="__", env_ignore_empty=True
+    )
+
+
+def validated(model: type[ModelT], values: dict[str, Any], section: str = "") -> ModelT:
+    """Raises one ValueError that names each bad key."""
+    try:
+        return model.model_validate(values)
+    except pydantic.ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            key, cause = ".".join(map(str, problem["loc"])), problem["msg"]
+            if problem["type"] == "extra_forbidden":
+                close = difflib.get_close_matches(key.lower(), model.model_fields, 1)
+                cause = f"unknown key; did you mean {close[0]}?" if close else "unknown key"
+                if not close and not section:
+                    cause += "; an agent's settings go under [settings]"
+            elif problem["type"] != "missing":
+                cause += f" (got {problem['input']!r})"
+            problems.append(f"{section}{key}: {cause}")
+        raise ValueError("; ".join(problems)) from None
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_FILE_BYTES + 1)
+        if len(text) > MAX_FILE_BYTES:
+            raise ValueError("is above the limit of 1 MiB")
+        return tomllib.loads(text)
+    except UnicodeDecodeError:
+        raise ValueError(f"{path}: is not UTF-8 text; save it as UTF-8") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _merged(*layers: dict[str, Any]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            both = isinstance(value, dict) and isinstance(merged.get(key), dict)
+            merged[key] = merged[key] | value if both else value
+    return merged
+
+
+def load_config(file: Path | None = None, **flags: Any) -> Config:
+    """Flags that are None are left out. A resumed run starts from its saved config."""
+    given = _merged(
+        read_file(file) if file else {},
+        pydantic_settings.EnvSettingsSource(_Environment)(),
+        {key: value for key, value in flags.items() if value is not None},
+    )
+    place = validated(Config, {"agent": "", "env": ""} | given)
+    if place.resume and place.run_dir is None:
+        raise ValueError("resume: needs the run_dir to continue")
+    if place.resume and place.run_dir and (place.run_dir / "config.toml").exists():
+        saved = read_file(place.run_dir / "config.toml")
+        for key in ("agent", "env"):
+            if given.get(key, saved.get(key)) != saved.get(key):
+                raise ValueError(f"{key}: the run in {place.run_dir} has {saved.get(key)!r}")
+        given = _merged(saved, given)
+    return validated(Config, given)

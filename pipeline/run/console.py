@@ -1,0 +1,69 @@
+"""The process around a command: its log, its errors, its signals and where it imports from."""
+
+import contextlib
+import importlib
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import rich.console
+import rich.logging
+
+from replayline.tables import ReplayError
+from replayline.tables.quiet import quiet
+
+console = rich.console.Console(stderr=True, soft_wrap=True, markup=False, highlight=False)
+
+
+def _set_up_log() -> None:
+    # Python gets its own copy of standard error, so `quiet` silences only C++.
+    sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
+    log = logging.getLogger("replayline")
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    log.addHandler(
+        rich.logging.RichHandler(console=console, show_path=False, show_time=False)
+        if console.is_terminal
+        else logging.StreamHandler()
+    )
+
+
+@contextlib.contextmanager
+def command(*, traceback: bool = False) -> Iterator[None]:
+    """Sets the process up, and turns errors that users can cause into one message."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    sys.path.append(str(Path.cwd()))  # For `module:Id` and `module:Class`.
+    _set_up_log()
+    try:
+        yield
+    except (ValueError, ReplayError, OSError) as error:
+        if traceback:
+            raise
+        console.print(f"error: {error}")
+        raise SystemExit(1) from None
+
+
+def load_tensorflow() -> None:
+    """Call it before any import that needs TensorFlow, to keep its notices off the screen."""
+    with quiet():
+        tf = importlib.import_module("tensorflow")
+        tf.function(tf.negative, jit_compile=True)(1.0)  # XLA announces its first use at any level.
+    tf.get_logger().setLevel(logging.ERROR)
+
+
+def stop_on_signals() -> threading.Event:
+    """An event that SIGINT or SIGTERM sets. A second Ctrl-C ends the process at once."""
+    stop = threading.Event()
+
+    def handle(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        # The handler may have interrupted this thread while it held the event's lock.
+        threading.Thread(target=stop.set).start()
+
+    signal.signal(signal.SIGINT, handle)
+    signal.signal(signal.SIGTERM, handle)
+    return stop

@@ -1,0 +1,69 @@
+"""The files of a run."""
+
+import json
+import logging
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from replayline.pipeline.run.config import Config, Experiment, read_file
+from replayline.tables.checkpoints import saved_checkpoints
+
+SUMMARY_VERSION = 1
+
+_log = logging.getLogger("replayline")
+
+
+def _replace(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
+def _flat(config: dict[str, Any]) -> dict[str, Any]:
+    settings = {f"settings.{key}": value for key, value in config.get("settings", {}).items()}
+    return {key: value for key, value in config.items() if key != "settings"} | settings
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config, self.summary = path / "config.toml", path / "summary.json"
+        self.learner_checkpoints = path / "checkpoints" / "learner"
+
+    @classmethod
+    def of(cls, config: Config) -> "RunFolder":
+        name = re.sub(r"[^\w.-]", "_", f"{config.agent}-{config.env}-seed{config.seed}")
+        return cls(config.run_dir or Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"))
+
+    def _taken(self) -> ValueError:
+        return ValueError(
+            f"run_dir: {self.path} holds an earlier run; continue it with --resume, or pick another"
+        )
+
+    def check_unused(self, config: Config) -> None:
+        if not config.resume and (self.config.exists() or self.summary.exists()):
+            raise self._taken()
+
+    def replay_checkpoints(self, config: Config) -> Path:
+        folder = self.path / "checkpoints" / f"replay-{config.shard}"
+        if not config.resume and saved_checkpoints(folder):
+            raise self._taken()
+        return folder
+
+    def save_config(self, config: Config) -> None:
+        """Saves what reproduces the run, and says what differs from the run that it resumes."""
+        self.check_unused(config)
+        values = config.model_dump(include=set(Experiment.model_fields), mode="json")
+        if self.config.exists():
+            before = _flat(read_file(self.config))
+            for key, value in _flat(values).items():
+                if before.get(key) != value:
+                    _log.warning("%s was %s and is now %s", key, before.get(key), value)
+        _replace(self.config, tomli_w.dumps(values))
+
+    def save_summary(self, summary: dict[str, Any]) -> None:
+        _replace(self.summary, json.dumps({"version": SUMMARY_VERSION, **summary}, indent=2) + "\n")

@@ -1,0 +1,157 @@
+"""The learner's side of a run: updates, checkpoints and the final summary."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import math
+import statistics
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from replayline.pipeline import Reader
+from replayline.pipeline.agents.base import Agent, Lesson, Progress
+from replayline.pipeline.run.actor import evaluate
+from replayline.pipeline.run.folder import RunFolder
+from replayline.pipeline.run.metrics import Metrics
+from replayline.pipeline.run.monitor import Monitor
+from replayline.pipeline.run.setup import POLICY_VERSION, Setup
+from replayline.tables import ReplayError
+from replayline.tables.checkpoints import Checkpoints
+
+_FIRST_IMPORTANCE_EXPONENT = 0.4
+
+_log = logging.getLogger("replayline")
+
+
+def restore(agent: Agent[Any], checkpoint: Path) -> dict[str, Any]:
+    """Loads the agent's variables, and returns the saved counters."""
+    try:
+        status = tf.train.Checkpoint(agent=agent).read(str(checkpoint / "variables"))
+        status.expect_partial().assert_existing_objects_matched()
+    except (ValueError, AssertionError) as error:
+        cause = str(error).splitlines()[0]
+        raise ReplayError(f"{checkpoint} does not fit these settings: {cause}") from None
+    return dict(json.loads((checkpoint / "counters.json").read_bytes()))
+
+
+class Learner:
+    """Owns the run folder. On a resumed run it starts from the newest whole checkpoint."""
+
+    def __init__(self, setup: Setup, folder: RunFolder) -> None:
+        self._setup, self._agent, self._folder = setup, setup.agent, folder
+        self._started = self._saved_at = time.monotonic()
+        with contextlib.ExitStack() as resources:
+            self._checkpoints = Checkpoints(folder.learner_checkpoints)
+            resources.callback(self._checkpoints.close)
+            self.progress = Progress(setup.steps)
+            if checkpoint := self._checkpoints.latest():
+                counters = restore(self._agent, checkpoint)
+                self._started -= counters.pop("seconds")
+                self.progress = Progress(**counters | {"total_steps": setup.steps})
+                _log.info("resumed from %s at %d steps", checkpoint, self.progress.env_steps)
+            self.monitor = Monitor(folder.path, self.progress, Metrics(setup.config))
+            resources.callback(self.monitor.close)
+            folder.save_config(setup.config)
+            self._resources = resources.pop_all()
+        self._latest: tuple[Any, Lesson] | None = None
+        self.actors = 1
+
+    def connect(self, address: str, **options: Any) -> Reader:
+        def annealed(_: int) -> float:
+            return float(np.interp(self.progress.fraction, [0, 1], [_FIRST_IMPORTANCE_EXPONENT, 1]))
+
+        self._reader = Reader(
+            address,
+            self._setup.table.name,
+            time_major=self._agent.time_major,
+            importance_exponent=annealed,
+            **options,
+        )
+        self._resources.callback(self._reader.close)
+        self._setup.check_table(self._reader.table)
+        self._batches = iter(self._reader.dataset)
+        return self._reader
+
+    def count(self, env_steps: int, returns: Iterable[float]) -> None:
+        """Takes in what actors did."""
+        returns = list(returns)
+        self.progress.env_steps += env_steps
+        self.progress.episodes += len(returns)
+        self.monitor.add_returns(returns)
+
+    def step(self) -> None:
+        self._reader.wait()
+        batch = next(self._batches)
+        lesson = self._agent.learn(batch, self.progress)
+        if lesson.priorities is not None:
+            self._reader.update_priorities(batch.key, lesson.priorities)
+        self.progress.learner_steps += 1
+        self._latest = batch, lesson
+        self.show()
+
+    def _details(self) -> dict[str, float]:
+        details = {"actors": float(self.actors)}
+        if self._latest is None:
+            return details
+        batch, lesson = self._latest
+        for name, value in lesson.metrics.items():
+            details[name] = float(value)
+            if not math.isfinite(details[name]):
+                raise ReplayError(f"the learner has diverged: {name} is {details[name]}")
+        versions = batch.extras[POLICY_VERSION].numpy()
+        real = versions[batch.mask.numpy()] if hasattr(batch, "mask") else versions
+        details["policy_lag"] = self.progress.learner_steps - 1 - real.mean()
+        return details | {"sample_age_seconds": self._reader.sample_age}
+
+    def show(self, *, force: bool = False) -> None:
+        self.monitor.update(self._details, force=force)
+
+    @property
+    def checkpoint_due(self) -> bool:
+        return time.monotonic() - self._saved_at > self._setup.config.checkpoint_seconds
+
+    def checkpoint(self) -> None:
+        def write(scratch: Path) -> Path:
+            folder = scratch / "learner"
+            try:
+                tf.train.Checkpoint(agent=self._agent).write(str(folder / "variables"))
+            except tf.errors.OpError as error:
+                raise OSError(error.message) from None
+            counters = dataclasses.asdict(self.progress) | {"seconds": self._seconds}
+            (folder / "counters.json").write_text(json.dumps(counters))
+            return folder
+
+        self._details()  # A diverged learner must not push out the last good checkpoint.
+        try:
+            self._checkpoints.save(write)
+        finally:
+            self._saved_at = time.monotonic()
+
+    @property
+    def _seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def summarize(self) -> dict[str, Any]:
+        """Evaluates the final policy and writes summary.json."""
+        config, agent = self._setup.config, self._agent
+        envs = agent.task.make(config.eval_episodes)
+        returns = evaluate(agent, envs, seed=self._setup.eval_seed, max_steps=config.eval_max_steps)
+        summary = {
+            "env_steps": self.progress.env_steps,
+            "learner_steps": self.progress.learner_steps,
+            "eval_return": statistics.fmean(returns),
+            **agent.report(self._folder.path),
+            "seconds": round(self._seconds, 2),
+        }
+        self._folder.save_summary(summary)
+        _log.info("eval_return %.4g; the run is in %s", summary["eval_return"], self._folder.path)
+        return summary
+
+    def close(self) -> None:
+        self._resources.close()

@@ -1,0 +1,135 @@
+"""The `learner` role: learns from the shards, and keeps the actors in step."""
+
+import contextlib
+import dataclasses
+import threading
+import time
+from typing import Any
+
+from replayline.pipeline.run import messages
+from replayline.pipeline.run.config import Config
+from replayline.pipeline.run.folder import RunFolder
+from replayline.pipeline.run.learner import Learner
+from replayline.pipeline.run.local import save_or_warn
+from replayline.pipeline.run.setup import Setup, build
+from replayline.tables import Board, Client, Interrupted, ServerUnavailable
+from replayline.tables.shard import Shard
+
+_SYNC_SECONDS = 0.25
+_ON_POLICY_SYNC_SECONDS = 0.01
+_RESTART_SECONDS = 20.0
+
+
+class Coordinator:
+    """Collects the actors' reports and publishes weights.
+
+    On-policy, weights go out only once every live actor has queued its segments and all were
+    learned from. With N actors a batch is then at most N - 1 updates behind.
+    """
+
+    def __init__(self, setup: Setup, learner: Learner, client: Client) -> None:
+        self._setup, self._learner, self._client = setup, learner, client
+        self._reports: dict[int, tuple[float, messages.Report]] = {}
+        self._published: messages.Publication | None = None
+        self._published_at = self._synced_at = 0.0
+        self._on_policy = setup.table.is_queue
+
+    def _collect(self) -> None:
+        for shard in self._client.live_shards():
+            with contextlib.suppress(ServerUnavailable):
+                for post in shard.collect(messages.REPORTS.name):
+                    report = messages.Report.decode(post.payload)
+                    self._reports[report.actor] = time.monotonic(), report
+                    self._learner.count(report.env_steps, report.returns)
+        oldest = time.monotonic() - messages.SILENCE_SECONDS
+        self._reports = {a: heard for a, heard in self._reports.items() if heard[0] > oldest}
+        self._learner.actors = len(self._reports)
+
+    def _round_is_over(self) -> bool:
+        if self._published is None or not self._on_policy:
+            return True
+        waited_for = self._reports.keys() & self._published.roster
+        if any(self._reports[a][1].finished_round < self._published.round for a in waited_for):
+            return False
+        queued = sum(status.size for status in self._client.statuses(self._setup.table).values())
+        return queued < self._setup.table.batch_size
+
+    def _publish(self) -> None:
+        if self._reports and self._round_is_over():
+            last_round = max(report.finished_round for _, report in self._reports.values())
+            self._published = messages.Publication(
+                max(last_round, self._published.round if self._published else 0) + 1,
+                dataclasses.asdict(self._learner.progress),
+                sorted(self._reports),
+                [variable.numpy() for variable in self._setup.agent.policy_variables],
+            )
+        elif time.monotonic() - self._published_at < messages.HEARTBEAT_SECONDS:
+            return
+        if self._published is not None:  # Posted again now and then, for shards that restarted.
+            self._post(messages.WEIGHTS, self._published.encode())
+            self._published_at = time.monotonic()
+
+    def _post(self, board: Board, payload: bytes = b"") -> set[Shard]:
+        """Returns the shards that got it."""
+        reached = set()
+        for shard in self._client.live_shards():
+            with contextlib.suppress(ServerUnavailable):
+                shard.post(board.name, payload)
+                reached.add(shard)
+        return reached
+
+    def announce_the_end(self) -> None:
+        """Gives a shard that is restarting a little time to hear of it."""
+        unaware, deadline = set(self._client.shards), time.monotonic() + _RESTART_SECONDS
+
+        def told() -> bool:
+            unaware.difference_update(self._post(messages.DONE))
+            return not unaware or time.monotonic() > deadline
+
+        with contextlib.suppress(Interrupted, ServerUnavailable):
+            self._client.wait(told, tick=messages.HEARTBEAT_SECONDS)
+
+    def sync(self) -> None:
+        """Cheap to call often, and called during waits too."""
+        period = _ON_POLICY_SYNC_SECONDS if self._on_policy else _SYNC_SECONDS
+        if time.monotonic() - self._synced_at > period:
+            self._collect()
+            self._publish()
+            self._learner.show()
+            if self._learner.checkpoint_due:
+                save_or_warn(self._learner.checkpoint)
+            self._synced_at = time.monotonic()
+
+
+def learn(config: Config, stop: threading.Event) -> dict[str, Any] | None:
+    """Returns the summary, or None if `stop` was set first. Either way it saves a checkpoint."""
+    setup = build(config)
+    with (
+        contextlib.closing(Learner(setup, RunFolder.of(config))) as learner,
+        Client(config.address, timeout=config.timeout, interrupt=stop.is_set) as client,
+    ):
+        coordinator = Coordinator(setup, learner, client)
+
+        def over() -> bool:
+            return stop.is_set() or learner.progress.env_steps >= setup.steps
+
+        def ready() -> bool:
+            coordinator.sync()
+            return over() or reader.ready()
+
+        try:
+            with contextlib.suppress(Interrupted):
+                reader = learner.connect(config.address, timeout=config.timeout, interrupt=over)
+                while not over():
+                    client.wait(ready, table=setup.table, tick=_ON_POLICY_SYNC_SECONDS)
+                    if not over():
+                        learner.step()
+        except ServerUnavailable:
+            save_or_warn(learner.checkpoint)
+            raise
+        learner.show(force=True)
+        learner.checkpoint()
+        if learner.progress.env_steps < setup.steps:
+            return None
+        coordinator.announce_the_end()
+        return learner.summarize()

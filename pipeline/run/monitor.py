@@ -1,0 +1,80 @@
+"""Shows a run's progress: a bar or log lines, TensorBoard scalars and Prometheus gauges."""
+
+import collections
+import logging
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import rich.progress
+import tensorflow as tf
+
+from replayline.pipeline.agents.base import Progress
+from replayline.pipeline.run.console import console
+from replayline.pipeline.run.metrics import Metrics
+
+_UPDATE_SECONDS = 0.5
+_LOG_SECONDS = 10.0
+
+_log = logging.getLogger("replayline")
+
+
+class Monitor:
+    def __init__(self, run_dir: Path, progress: Progress, metrics: Metrics) -> None:
+        self._progress, self._metrics = progress, metrics
+        self._events = tf.summary.create_file_writer(str(run_dir), flush_millis=5000)
+        self._returns: collections.deque[float] = collections.deque(maxlen=20)
+        self._history = collections.deque([self._counters()], maxlen=10)
+        self._logged_at = time.monotonic()
+        self._bar = rich.progress.Progress(
+            rich.progress.BarColumn(bar_width=None),
+            rich.progress.TextColumn("{task.description}"),
+            rich.progress.TimeRemainingColumn(elapsed_when_finished=True),
+            console=console,
+            disable=not console.is_terminal,
+        )
+        self._task = self._bar.add_task("starting", total=progress.total_steps)
+        self._bar.start()
+
+    def _counters(self) -> tuple[float, int, int]:
+        return time.monotonic(), self._progress.env_steps, self._progress.learner_steps
+
+    def add_returns(self, returns: Iterable[float]) -> None:
+        self._returns.extend(returns)
+
+    def update(self, details: Callable[[], Mapping[str, float]], *, force: bool = False) -> None:
+        """Cheap to call often. `details` is asked only when something is written."""
+        now, env_steps, learner_steps = counters = self._counters()
+        if not force and now - self._history[-1][0] < _UPDATE_SECONDS:
+            return
+        then, env_steps_then, learner_steps_then = self._history[0]
+        self._history.append(counters)
+        values = {
+            "env_steps": env_steps,
+            "learner_steps": learner_steps,
+            "env_steps_per_second": (env_steps - env_steps_then) / (now - then),
+            "learner_steps_per_second": (learner_steps - learner_steps_then) / (now - then),
+            **details(),
+        }
+        if self._returns:
+            values["episode_return"] = statistics.fmean(self._returns)
+        self._metrics.set(values)
+        with self._events.as_default(step=env_steps):
+            for name, value in values.items():
+                tf.summary.scalar(name, value)
+        shown = f"{values['episode_return']:.4g}" if self._returns else "-"
+        line = (
+            f"{env_steps:,}/{self._progress.total_steps:,} steps, return {shown}, "
+            f"{values['env_steps_per_second']:,.0f} steps/s, "
+            f"{values['learner_steps_per_second']:,.1f} updates/s"
+        )
+        self._bar.update(self._task, completed=env_steps, description=line)
+        if not console.is_terminal and (force or now - self._logged_at > _LOG_SECONDS):
+            self._logged_at = now
+            _log.info("%s", line)
+
+    def close(self) -> None:
+        if console.is_terminal:
+            self._bar.stop()
+        self._events.close()

@@ -1,0 +1,66 @@
+"""The `serve` role: one shard of replay."""
+
+import logging
+import threading
+import time
+
+from replayline.pipeline.run import messages
+from replayline.pipeline.run.config import Config
+from replayline.pipeline.run.folder import RunFolder
+from replayline.pipeline.run.local import save_or_warn
+from replayline.pipeline.run.memory import announce_memory
+from replayline.pipeline.run.metrics import Metrics
+from replayline.pipeline.run.setup import build
+from replayline.tables import Client, Server, ServerUnavailable
+
+_POLL_SECONDS = 0.25
+# After the end, the server stays until actors have been quiet this long, so that all learn of it.
+_FAREWELL_SECONDS = 3 * messages.HEARTBEAT_SECONDS
+
+_log = logging.getLogger("replayline")
+
+
+def serve(config: Config, stop: threading.Event) -> None:
+    setup = build(config)
+    table = setup.table
+    metrics = Metrics(config)
+    checkpoint_dir = RunFolder.of(config).replay_checkpoints(config)
+    announce_memory(setup)
+    with (
+        Server(
+            [table, *messages.BOARDS],
+            port=config.port,
+            public=config.public,
+            checkpoint_dir=checkpoint_dir,
+        ) as server,
+        Client(server.address) as client,
+    ):
+        reach = "every interface, with no authentication" if config.public else "loopback"
+        origin = f"restored from {server.restored}" if server.restored else "empty"
+        _log.info("serving on port %d of %s; %s", server.port, reach, origin)
+        (shard,) = client.shards
+        saved_at = heard_at = time.monotonic()
+        heard = None
+        while not stop.wait(_POLL_SECONDS):
+            try:
+                status, infos = shard.status(table), shard.infos()
+            except ServerUnavailable:  # The process was paused, or is short of CPU.
+                continue
+            metrics.set(
+                {
+                    "table_size": status.size,
+                    "table_inserted": status.inserted,
+                    "table_sampled": status.sampled,
+                    "table_blocks_writers": not status.can_insert,
+                    "table_blocks_readers": not status.can_sample,
+                }
+            )
+            news = infos[messages.REPORTS.name].inserted, infos[messages.DONE.name].size
+            if news != heard:
+                heard, heard_at = news, time.monotonic()
+            if infos[messages.DONE.name].size and time.monotonic() - heard_at > _FAREWELL_SECONDS:
+                break
+            if time.monotonic() - saved_at > config.checkpoint_seconds:
+                save_or_warn(server.checkpoint)
+                saved_at = time.monotonic()
+        _log.info("saved %s", server.checkpoint())

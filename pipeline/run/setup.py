@@ -1,0 +1,62 @@
+"""From a config to the agent and table that every role builds alike."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from replayline.pipeline.agents.base import Agent
+from replayline.pipeline.agents.registry import agent_path, load
+from replayline.pipeline.agents.task import Task
+from replayline.pipeline.run.config import Config, validated
+from replayline.tables import Array, ReplayError, Table
+
+#: The extra in which each step records how many learner steps its policy had taken.
+POLICY_VERSION = "policy_version"
+_TICKS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    config: Config  # With every default filled in.
+    agent: Agent[Any]
+    table: Table
+    steps: int
+
+    @property
+    def ticks_per_turn(self) -> int:
+        """How often each environment is stepped before the items are sent: on-policy, a segment."""
+        return self.table.layout.geometry.period if self.table.is_queue else _TICKS
+
+    def env_seed(self, *distinctions: int) -> int:
+        """Environment i gets this plus i, so neighbouring run seeds must lie far apart."""
+        return int(
+            np.random.SeedSequence([self.config.seed, *distinctions]).generate_state(1)[0] >> 2
+        )
+
+    @property
+    def eval_seed(self) -> int:
+        return self.env_seed(0, 1)
+
+    def check_table(self, served: Table) -> None:
+        if (served.spec, served.window) != (self.table.spec, self.table.window):
+            raise ReplayError("the server has another table than this config's; give all roles one")
+
+
+def build(config: Config, seed: int | None = None) -> Setup:
+    """`seed` overrides the config's."""
+    seed = config.seed if seed is None else seed
+    path, task = agent_path(config.agent), Task(config.env, config.env_options)
+    tf.keras.utils.set_random_seed(seed)
+    kind = load("agent", path)
+    if not (isinstance(kind, type) and issubclass(kind, Agent)):
+        raise ValueError(f"agent: {config.agent!r} is not a subclass of Agent")
+    defaults = kind.Settings.pixel_defaults if task.has_pixels else {}
+    settings = validated(kind.Settings, defaults | config.settings, "settings.")
+    agent = kind(task, settings, seed)
+    extras = {**dict(agent.table.spec.extras), POLICY_VERSION: Array((), "int32")}
+    spec = dataclasses.replace(agent.table.spec, extras=extras)
+    steps = config.steps or settings.default_steps
+    resolved = config.model_copy(update={"steps": steps, "settings": settings.model_dump()})
+    return Setup(resolved, agent, dataclasses.replace(agent.table, spec=spec), steps)
