@@ -11,11 +11,12 @@ from benchmarks.cpprb_limit import CPPRB, CPPRB_UPDATING
 from benchmarks.experience import prepare
 from benchmarks.measure import Figures, measure
 from benchmarks.options import Options
+from benchmarks.ours import Ours
 from benchmarks.results import Result
 from benchmarks.structured_peer import StructuredPeer
 from benchmarks.workloads import WORKLOADS, Bundles, Transitions, Workload
 
-CONTENDERS: tuple[type[Contender], ...] = (AcmePeer, StructuredPeer)
+CONTENDERS: tuple[type[Contender], ...] = (Ours, AcmePeer, StructuredPeer)
 NAMES = (*(contender.name for contender in CONTENDERS), CPPRB)
 
 

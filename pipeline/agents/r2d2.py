@@ -32,7 +32,7 @@ class R2D2Settings(Settings):
     batch_size: Count = 32
     capacity: Count = 20_000
     min_size: Count = 200
-    samples_per_insert: Positive = 8
+    learning_rate: Positive = 2e-3
     hidden: Count = 64
     length: Count = 20
     burn_in: Whole = 10
