@@ -24,6 +24,7 @@ from replayline.tables import (
 from replayline.writers import Writer
 
 BUNDLE = 16
+_STARTS_PER_ITEM = 4
 _BURN_IN, _N_STEP = 40, 5  # Both lie within the sequence's length.
 
 
@@ -43,11 +44,13 @@ def table_for(workload: workloads.Workload) -> Table:
             window = Sequences(length - _BURN_IN - _N_STEP, _BURN_IN, period, _N_STEP, DISCOUNT)
             state = (Array((STATE_SIZE,)),) * 2
         case workloads.Chunks(length=length):
-            window, options = Episodes(length), {}
+            window, options = Episodes(length, starts_per_item=_STARTS_PER_ITEM), {}
         case workloads.Segments(length=length):
             window, options = Segments(length), {"prefetch": 4}  # The peers read ahead too.
     spec = Spec(observation, Array((), "int32"), state=state)
-    return Table("replay", window, spec, capacity=CAPACITY, batch_size=workload.batch_size, **options)
+    return Table(
+        "replay", window, spec, capacity=CAPACITY, batch_size=workload.batch_size, **options
+    )
 
 
 class Ours(Contender):

@@ -34,8 +34,7 @@ class _Windows:
         return gather(self.rows, "kind", index)
 
     def find_episode_edges(self) -> None:
-        _, length, lookahead, _, _ = self.layout.geometry
-        kinds = self.kinds(length + lookahead)
+        kinds = self.kinds(self.offset[-1, 0] + 1)
         #: The offset of the closing row, or one past the window if it is not in it.
         self.end = np.logical_and.accumulate(kinds == STEP).sum(axis=0)
         first = -np.minimum(self.rows["step"][self.anchors], self.layout.geometry.burn_in)
@@ -130,6 +129,10 @@ def _sequences(w: _Windows, window: Sequences) -> Columns:
 
 def _chunks(w: _Windows, window: Episodes) -> Columns:
     w.find_episode_edges()
+    if window.starts_per_item > 1:
+        shift = np.random.default_rng().integers(np.minimum(w.end, window.starts_per_item))
+        w.anchors, w.offset = w.anchors + shift, w.offset[: window.length + 1]
+        w.find_episode_edges()
     absorbing = ~w.real & (w.ending == TERMINAL)
     index, real, mask, shown, absorbed, nonterminal = (
         w.ordered(values[:-1])
@@ -223,5 +226,5 @@ def blank_columns(layout: Layout, batch_size: int, time_major: bool) -> Columns:
     rows: Rows = np.zeros(layout.geometry.positions, layout.row)
     anchors = np.zeros(batch_size, np.int64)
     states = [bytes(layout.start_state.itemsize)] * batch_size
-    about = {"key": anchors.view(np.uint64), "weight": anchors.astype(np.float32)}
+    about: Columns = {"key": anchors.view(np.uint64), "weight": anchors.astype(np.float32)}
     return assemble(layout, rows, anchors, states, time_major) | about

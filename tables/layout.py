@@ -14,7 +14,7 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
-from replayline.tables import nest
+from replayline.tables import buffers, nest
 from replayline.tables.spec import Array, Frames, Spec
 from replayline.tables.windows import Episodes, Transitions, Window
 
@@ -26,6 +26,7 @@ Columns = dict[str, NDArray[Any]]
 STEP, TERMINAL, TRUNCATED = 0, 1, 2
 
 MAX_ITEM_BYTES = 2**30
+ZSTD_LEVEL = -1  # On Atari frames a third faster than level 1, and a few bytes larger.
 _IMAGE_BYTES = 1024  # Integer fields of this size are taken for pixels, which compress well.
 
 
@@ -137,7 +138,7 @@ class Layout:
         data = rows.view(np.uint8).data
         store: Callable[[Any], bytes] = bytes
         if self.compressed:
-            store = zstandard.ZstdCompressor(level=1).compress
+            store = zstandard.ZstdCompressor(level=ZSTD_LEVEL).compress
         return [store(data[start:stop]) for start, stop in spans]
 
     def decode(self, blocks: Sequence[bytes]) -> tuple[Rows, NDArray[np.int64]]:
@@ -148,7 +149,7 @@ class Layout:
         data: Any = b"".join(blocks)
         if self.compressed:
             stream = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True)
-            data = np.empty(counts.sum() * row.itemsize, np.uint8)
+            data = buffers.empty((int(counts.sum()) * row.itemsize,), np.uint8)
             if stream.readinto(data) != len(data):
                 raise ValueError("a compressed block is shorter than its header says")
         return np.frombuffer(data, row), counts.cumsum() - counts

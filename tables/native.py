@@ -41,7 +41,11 @@ def _table(table: Table | Board) -> Any:
         size, reads, signature = table.capacity, int(table.mailbox), None
         limiter = Limiter(1, 1, -sys.float_info.max, sys.float_info.max)
     else:
-        size, reads, limiter = table.items(table.capacity), int(table.is_queue), table.limiter
+        size, reads, limiter = (
+            table.stored_items(table.capacity),
+            int(table.is_queue),
+            table.limiter,
+        )
         signature = wire.signature(table.to_json())
         if table.is_queue:
             sampler = reverb.FifoSelector()

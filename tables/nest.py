@@ -69,8 +69,13 @@ def visitor(nest: Any, path: str, for_leaf: Callable[[str, Any], Any]) -> Callab
     if children is None:
         return for_leaf(path, nest)  # type: ignore[no-any-return]
     parts = {key: visitor(child, f"{path}/{key}", for_leaf) for key, child in children.items()}
+    in_order = [] if isinstance(nest, Mapping) else list(parts.values())
 
     def visit(value: Any) -> None:
+        if in_order and type(value) is tuple and len(value) == len(in_order):
+            for part, child in zip(in_order, value, strict=False):
+                part(child)
+            return
         given = value if type(value) is dict else _children(value) or {}
         if given.keys() != parts.keys():
             missing = [f"{path}/{key} is missing" for key in parts if key not in given]

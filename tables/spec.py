@@ -72,6 +72,11 @@ class Frames(Array):
         return self.shape[self.axis]
 
     @property
+    def fills_word(self) -> bool:
+        """Whether a pixel's stack is four adjacent bytes, which can be handled as one integer."""
+        return self.axis == -1 and self.depth == 4 and self.dtype == "uint8"
+
+    @property
     def stored_shape(self) -> tuple[int, ...]:
         return self.shape[1:] if self.axis == 0 else self.shape[:-1]
 

@@ -18,7 +18,7 @@ from replayline.tables.windows import STRICT, Episodes, Segments, Sequences, Tra
 FORMAT_VERSION = 1
 MAX_PREFETCH = 64
 # What Reverb spends on bookkeeping, from the growth of a server's resident memory.
-_ITEM_BYTES, _CHUNK_BYTES, _REF_BYTES = 550, 600, 80
+_ITEM_BYTES, _CHUNK_BYTES, _REF_BYTES = 590, 780, 80
 
 Count = Annotated[int, pydantic.Field(ge=1, lt=2**31)]
 Name = Annotated[str, pydantic.Field(pattern=r"^[\w.-]{1,100}$")]
@@ -114,40 +114,47 @@ class Table:
             return self.prefetch
         if self.is_queue:
             return 0  # What a reader holds when it closes is lost to a queue.
+        if self.window.rows_per_item > 1:
+            return 32  # A batch of bundles is so small that requests would be most of the cost.
         return 2 if self.layout.compressed else 8
 
     def items(self, rows: int) -> int:
-        """The number of Reverb items that hold `rows` rows."""
+        """The number of Reverb items that a batch of `rows` rows is made from."""
         return math.ceil(rows / self.window.rows_per_item)
 
     @property
-    def slack(self) -> float:
-        """How far, in sampled items, either side may stray from `samples_per_insert`.
+    def _starts_per_item(self) -> int:
+        return self.window.starts_per_item if isinstance(self.window, Episodes) else 1
 
-        It covers a reader's read-ahead, the batch in hand and one insert, so whenever readers
-        are held up an insert is allowed, and the other way round.
-        """
-        read_ahead = (self.default_prefetch + 1) * self.items(self.batch_size)
-        return read_ahead + (self.samples_per_insert or 0)
+    def stored_items(self, rows: int) -> int:
+        """The number of Reverb items that a size such as `capacity` stands for."""
+        return math.ceil(self.items(rows) / self._starts_per_item)
+
+    @property
+    def read_ahead(self) -> int:
+        """Items that a reader may hold: those it prefetched, and the batch in hand."""
+        return (self.default_prefetch + 1) * self.items(self.batch_size)
 
     @functools.cached_property
     def limiter(self) -> Limiter:
-        min_size = self.items(self.min_size)
+        min_size = self.stored_items(self.min_size)
         if self.is_queue:
-            return Limiter(1, 1, 0, self.items(self.capacity))
+            return Limiter(1, 1, 0, self.stored_items(self.capacity))
         if self.samples_per_insert is None:
             return Limiter(1, min_size, -sys.float_info.max, sys.float_info.max)
-        middle = min_size * self.samples_per_insert
-        return Limiter(self.samples_per_insert, min_size, middle - self.slack, middle + self.slack)
+        ratio = self.samples_per_insert * self._starts_per_item
+        # With this much slack, whenever one side is held up the other may go on.
+        middle, slack = min_size * ratio, self.read_ahead + ratio
+        return Limiter(ratio, min_size, middle - slack, middle + slack)
 
     def item_bytes(self, compression: float = 1.0) -> float:
         """Estimated server memory for one item, if its pixels shrink by `compression`."""
         layout = self.layout
         if layout.premade:
-            rows = self.window.rows_per_item
+            rows: float = self.window.rows_per_item
             data, chunks, refs = rows * layout.transition.itemsize, rows / layout.block_rows, 1.0
         else:
-            span, rows = layout.history + layout.geometry.positions, layout.geometry.period
+            span, rows = float(layout.history + layout.geometry.positions), layout.geometry.period
             chunks, refs = rows / layout.block_rows, span / layout.block_rows + 1
             if layout.geometry.edge == "cross":
                 rows, chunks, refs = span, 1, 1

@@ -23,7 +23,7 @@ class Geometry(NamedTuple):
 
     `edge` is one of:
         "stop": windows end with the episode, and none is sent that adds no trained step.
-        "hold": windows wait for the episode's end, and one starts at every step.
+        "hold": windows wait for the episode's end, and one starts every period up to it.
         "cross": windows run on into the next episode.
     """
 
@@ -129,17 +129,19 @@ class Episodes(Window):
         start 0   T T T T
         start 2       T T a a        a: absorbing after a termination, masked after a truncation
 
-    An item is one start, so a table's capacity counts steps.
+    A table's sizes count steps. Reverb spends about 1 kB on each item, so `starts_per_item` above
+    1 saves memory. Sampling stays exact; an episode then counts as a multiple of that many steps.
     """
 
     batch_type = batches.ChunkBatch
     length: Steps = 50
     absorbing_action: Literal["last", "random"] = "last"
     max_steps: Steps = 100_000
+    starts_per_item: Steps = 1
 
     @property
     def geometry(self) -> Geometry:
-        return Geometry(0, self.length, 1, 1, "hold")
+        return Geometry(0, self.length + self.starts_per_item - 1, 1, self.starts_per_item, "hold")
 
 
 @dataclass(frozen=True, config=STRICT)

@@ -18,6 +18,13 @@ def write_episode(writer, rewards, *, terminated=True, truncated=False, start=0)
         writer.append(number, number, reward, terminated and last, truncated and last, number + 1)
 
 
+def batches_of(reader, interface):
+    """An iterator over NumPy batches, the dataset in eager mode, or the dataset's graph."""
+    if interface == "numpy":
+        return reader
+    return iter(reader.dataset if interface == "dataset" else reader.dataset.take(-1))
+
+
 def rows(batch):
     """A batch as one dict for each item."""
     fields = batch._asdict()

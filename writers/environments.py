@@ -67,7 +67,8 @@ class Recorder:
         space, count = self._envs.single_observation_space, self._envs.num_envs
         each = utils.iterate(self._envs.observation_space, observation)
         merged = [finals[env] if ended[env] else own for env, own in enumerate(each)]
-        return utils.concatenate(space, merged, utils.create_empty_array(space, count))
+        out: Any = utils.create_empty_array(space, count)
+        return utils.concatenate(space, merged, out)
 
     def step(self, action: Any, *, env_action: Any = None, **fields: Any) -> Outcome:
         """Takes `action` and writes it, with any `extras`, `state` or `discount` in `fields`.

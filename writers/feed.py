@@ -45,7 +45,9 @@ class Feed:
     def _priorities(self, items: Items, keys: wire.Keys) -> wire.Floats:
         if isinstance(self.table.window, Episodes):
             cuts = items.cuts  # Together, an episode's starts weigh the same as any other's.
-            return 1.0 / (cuts.ends - cuts.anchors + cuts.steps)
+            left = cuts.ends - cuts.anchors
+            starts = np.minimum(left, self.table.window.starts_per_item)
+            return np.asarray(starts / (left + cuts.steps))
         if not self.table.is_prioritized:
             return np.ones(len(keys))
         if self._priority is not None:

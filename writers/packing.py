@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replayline.tables.assemble import assemble
+from replayline.tables.gather import gather
 from replayline.tables.layout import Columns, Layout, Rows, opaque
 from replayline.tables.wire import Keys
 from replayline.writers.cutter import Cuts
@@ -68,7 +69,7 @@ class BlockPacker:
         addresses = ranges(sealed, self._sealed - sealed)
         if not len(addresses):
             return
-        steps = streams.rows["step"][streams.index(addresses)]
+        steps = gather(streams.rows, "step", streams.index(addresses))
         _, length, lookahead, _, _ = self._layout.geometry
         past_first_window = steps - (length + lookahead)
         opens = (steps == 0) | (past_first_window % self._layout.block_rows == 0)

@@ -34,60 +34,87 @@ class StackSplitter:
         self._stack_shapes = batch_shapes(num_envs, leaf.shape)
         self._frame_shapes = batch_shapes(num_envs, leaf.stored_shape)
         self._newest = np.zeros((num_envs, *leaf.stored_shape), leaf.dtype)
+        self._packed = leaf.fills_word
         self._steps = 0
         self._before = self._after = self._newest
 
-    def _frames(self, path: str, value: Any) -> NDArray[Any]:
-        """A view as [environment, frame, ...], of whole stacks or of the newest frames alone."""
+    def _conform(self, path: str, value: Any) -> NDArray[Any]:
+        """Whole stacks, or the newest frames alone, with the batch axis."""
         array = conform(path, value, self._dtype, *self._stack_shapes, *self._frame_shapes)
-        if array.shape not in self._stack_shapes:
-            return array.reshape(self._num_envs, 1, *self._leaf.stored_shape)
-        array = array.reshape(self._stack_shapes[0])
-        return array if self._leaf.axis == 0 else array.transpose(0, -1, *range(1, array.ndim - 1))
+        shapes = self._stack_shapes if array.shape in self._stack_shapes else self._frame_shapes
+        return np.ascontiguousarray(array, self._dtype).reshape(shapes[0])
 
     def take_observation(self, value: Any) -> None:
-        self._before = self._frames(self._path, value)
+        self._before = self._conform(self._path, value)
 
     def take_next_observation(self, value: Any) -> None:
-        self._after = self._frames(f"next_{self._path}", value)
+        self._after = self._conform(f"next_{self._path}", value)
 
-    def _same(self, first: NDArray[Any], second: NDArray[Any] | int) -> bool:
-        if self._dtype.kind in "fc":  # Compare what would be stored, NaN included.
-            return bool(np.allclose(first, second, rtol=1e-6, atol=0, equal_nan=True))
-        return bool((first == second).all())
+    def _is_stack(self, observations: NDArray[Any]) -> bool:
+        return observations.ndim > self._newest.ndim
+
+    def _pick_newest(self, observations: NDArray[Any], out: NDArray[Any]) -> None:
+        if not self._is_stack(observations):
+            out[:] = observations
+        elif self._packed:
+            # Read from its fourth byte on, each word has the newest pixel as its low byte.
+            stacks, pixels = observations.reshape(len(out), -1), out.reshape(len(out), -1)
+            np.copyto(pixels[:, :-1], stacks[:, 3:-1].view("<u4"), casting="unsafe")
+            pixels[:, -1] = stacks[:, -1]
+        else:
+            out[:] = observations[:, -1] if self._leaf.axis == 0 else observations[..., -1]
+
+    def _frames(self, stacks: NDArray[Any], part: slice) -> bytes:
+        return (stacks[:, part] if self._leaf.axis == 0 else stacks[..., part]).tobytes()
+
+    def _moved_on(self, before: NDArray[Any], after: NDArray[Any]) -> bool:
+        if self._packed:
+            return not ((before.view("<u4") >> 8 ^ after.view("<u4")) << 8).any()
+        return self._frames(before, slice(1, None)) == self._frames(after, slice(-1))
+
+    def _check(self, env: int, starting: bool) -> None:
+        before, after, leaf = self._before[env : env + 1], self._after[env : env + 1], self._leaf
+        where = f"{self._path} of environment {env}"
+        newest = np.empty_like(self._newest[:1])
+        self._pick_newest(before, newest)
+        if not starting and newest.tobytes() != self._newest[env].tobytes():
+            raise ValueError(f"{where}: is not the last next_observation, yet no episode ended")
+        if not self._is_stack(before):
+            return
+        if starting:
+            padding = (newest if leaf.padding == "repeat" else np.zeros_like(newest)).tobytes()
+            if any(self._frames(before, slice(k, k + 1)) != padding for k in range(leaf.depth - 1)):
+                raise ValueError(
+                    f"{where}: an episode's first stack does not match "
+                    f"Frames(axis={leaf.axis}, padding={leaf.padding!r})"
+                )
+        if self._is_stack(after) and not self._moved_on(before, after):
+            raise ValueError(
+                f"next_{where}: is not the observation moved on by one frame along axis "
+                f"{leaf.axis}; at an episode's end, give the final observation"
+            )
 
     def check(self, starting: list[int], active: NDArray[np.bool_]) -> None:
-        before, after, leaf = self._before, self._after, self._leaf
-        sampled = range(-self._steps % _CHECK_EVERY, self._num_envs, _CHECK_EVERY)
-        for env in {*starting, *(env for env in sampled if active[env])}:
-            where = f"{self._path} of environment {env}"
-            if env in starting:
-                padding = before[env, -1:] if leaf.padding == "repeat" else 0
-                if not self._same(before[env, :-1], padding):
-                    raise ValueError(
-                        f"{where}: an episode's first stack does not match "
-                        f"Frames(axis={leaf.axis}, padding={leaf.padding!r})"
-                    )
-            elif not self._same(before[env, -1], self._newest[env]):
-                raise ValueError(f"{where}: is not the last next_observation, yet no episode ended")
-            if before.shape == after.shape and not self._same(before[env, 1:], after[env, :-1]):
-                raise ValueError(
-                    f"next_{where}: is not the observation moved on by one frame along "
-                    f"axis {leaf.axis}; at an episode's end, give the final observation"
-                )
+        for env in starting:
+            self._check(env, starting=True)
+        for env in range(-self._steps % _CHECK_EVERY, self._num_envs, _CHECK_EVERY):
+            if active[env] and env not in starting:
+                self._check(env, starting=False)
 
     def store(
         self,
         observation: NDArray[Any],
         next_observation: NDArray[Any],
         starting: list[int],
-        active: NDArray[np.bool_],
+        idle: list[int],
     ) -> None:
-        # Picking a frame off the last axis is slow, so each is picked only once.
+        # Picking a frame out of a stack is the slow part, so each is picked only once.
         observation[:] = self._newest
         for env in starting:
-            observation[env] = self._before[env, -1]
-        next_observation[:] = self._after[:, -1]
-        np.copyto(self._newest.T, next_observation.T, where=bool(active.all()) or active)
+            self._pick_newest(self._before[env : env + 1], observation[env : env + 1])
+        self._pick_newest(self._after, next_observation)
+        for env in idle:
+            next_observation[env] = observation[env]
+        self._newest = next_observation
         self._steps += 1
         self._before = self._after = self._newest

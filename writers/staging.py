@@ -105,10 +105,11 @@ class Staging:
         tick = self.tick
         active = self.active[tick]
         starting = (self._between_episodes & active).nonzero()[0].tolist()
+        idle = (~active).nonzero()[0].tolist()
         for splitter in self._splitters.values():
             splitter.check(starting, active)
         for path, splitter in self._splitters.items():
-            splitter.store(self.steps[path][tick], self.successors[path][tick], starting, active)
+            splitter.store(self.steps[path][tick], self.successors[path][tick], starting, idle)
         ended = self.terminated[tick] | self.truncated[tick]
         np.copyto(self._between_episodes, ended, where=active)
 

@@ -20,7 +20,7 @@ ENV_SHIFT = 46
 def ranges(starts: Index, counts: Index) -> Index:
     """`arange(start, start + count)` for each pair, end to end."""
     ends = counts.cumsum()
-    return np.repeat(starts - ends + counts, counts) + np.arange(ends[-1])
+    return np.asarray(np.repeat(starts - ends + counts, counts) + np.arange(ends[-1]))
 
 
 class Arrivals(NamedTuple):
@@ -50,7 +50,7 @@ class Streams:
 
     def index(self, addresses: Index) -> Index:
         """Where in `rows` the addresses are, until the next `extend`."""
-        return addresses + self._shift[addresses >> ENV_SHIFT]
+        return np.asarray(addresses + self._shift[addresses >> ENV_SHIFT])
 
     def _make_room(self, ends: Index, needed: Index) -> None:
         """Makes every address up to `ends` fit, by dropping the rows before `needed`."""

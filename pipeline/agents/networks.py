@@ -30,7 +30,7 @@ def encode_vector(space: spaces.Space[Any], value: tf.Tensor) -> tf.Tensor:
     return tf.reshape(value, [-1, math.prod(value.shape[1:])])
 
 
-class Convolutions(layers.Layer):
+class Convolutions(tf.keras.layers.Layer):
     """The layers of Mnih et al. 2015, with a smaller first one for images under 36 pixels."""
 
     def __init__(self, space: spaces.Box) -> None:
@@ -53,7 +53,7 @@ class Convolutions(layers.Layer):
         return tf.reshape(features, [-1, math.prod(features.shape[1:])])
 
 
-class Normalized(layers.Layer):
+class Normalized(tf.keras.layers.Layer):
     """Dense, layer norm and ReLU. The norm keeps bootstrapped values from running away."""
 
     def __init__(self, size: int) -> None:
@@ -70,7 +70,7 @@ class Normalized(layers.Layer):
         )
 
 
-class Torso(layers.Layer):
+class Torso(tf.keras.layers.Layer):
     """Maps [N, ...] observations of any Box, Discrete, Dict or Tuple space to [N, hidden]."""
 
     def __init__(self, space: spaces.Space[Any], hidden: int, depth: int) -> None:
@@ -117,7 +117,7 @@ def blank_observations(task: Task, *leading: int) -> Any:
     )
 
 
-class DuelingHead(layers.Layer):
+class DuelingHead(tf.keras.layers.Layer):
     """Q = V + A - mean(A) (Wang et al. 2016)."""
 
     def __init__(self, num_actions: int) -> None:
@@ -142,7 +142,7 @@ class QNetwork(tf.keras.Model):
         return self._head(self._torso(observation))
 
 
-class LSTM(layers.Layer):
+class LSTM(tf.keras.layers.Layer):
     """An LSTM over [T, B, features] whose state passes unchanged through invalid positions."""
 
     def __init__(self, size: int) -> None:

@@ -13,6 +13,8 @@ from replayline.tables.assemble import unpack
 from replayline.tables.background import Background
 from replayline.tables.layout import Columns
 
+_MANY_ITEMS = 128
+
 
 class Decoded(NamedTuple):
     draw: Draw
@@ -20,7 +22,7 @@ class Decoded(NamedTuple):
 
 
 class Prefetcher:
-    """Starts at the first `wait`. `before_draw` runs ahead of every request to the servers."""
+    """Starts at the first `take`. `before_draw` runs ahead of every request to the servers."""
 
     def __init__(
         self,
@@ -34,10 +36,13 @@ class Prefetcher:
     ) -> None:
         self._table, self._background, self._depth = table, background, depth
         self._time_major, self._before_draw = time_major, before_draw
-        # Two threads keep the server busy while one of them decodes.
-        single = table.is_queue or depth < 2 or len(background.client.shards) > 1
+        # A second thread pays where most of the work is outside the GIL: in decoding pixels, or
+        # in the server, for batches of many items.
+        heavy = table.layout.compressed or table.items(batch_size) >= _MANY_ITEMS
+        alone = table.is_queue or depth < 2 or len(background.client.shards) > 1
+        threads = 2 if heavy and not alone else 1
         self.sources = [
-            source_for(table, background, table.items(batch_size)) for _ in range(2 - single)
+            source_for(table, background, table.items(batch_size)) for _ in range(threads)
         ]
         self._group = 1 if table.is_queue else max(1, depth // 2)  # Batches for each request.
         lock = threading.Lock()
@@ -49,17 +54,27 @@ class Prefetcher:
     def _room(self) -> int:
         return self.taken + max(self._depth, self._wanted) - self._claimed
 
+    def _claim(self, source: Source, *, wait: bool) -> bool:
+        """Reserves room for a group of batches, and asks the server for them."""
+        stopped = self._background.stopped
+        with self._has_room:
+            while wait and self._room() < self._group and not stopped.is_set():
+                self._has_room.wait()
+            if self._room() < self._group or stopped.is_set():
+                return False
+            self._claimed += self._group
+        self._before_draw()
+        source.announce(self._group)
+        return True
+
     def _fill(self, source: Source) -> None:
-        stopped, layout = self._background.stopped, self._table.layout
+        layout, claimed = self._table.layout, False
         with contextlib.closing(source):
-            while True:
-                with self._has_room:
-                    self._has_room.wait_for(lambda: self._room() >= self._group or stopped.is_set())
-                    if stopped.is_set():
-                        return
-                    self._claimed += self._group
-                self._before_draw()
-                for draw in source.draw(self._group):
+            while claimed or self._claim(source, wait=True):
+                draws = source.draw(self._group)
+                # A lone thread keeps the server busy while it decodes.
+                claimed = len(self.sources) == 1 and self._claim(source, wait=False)
+                for draw in draws:
                     columns = unpack(
                         layout, draw.chunks, draw.counts, draw.anchors, self._time_major
                     )
@@ -75,7 +90,7 @@ class Prefetcher:
         if self._room() >= self._group:
             self._has_room.notify()
 
-    def wait(self, check: Callable[[], None] | None = None) -> None:
+    def _wait(self, check: Callable[[], None] | None) -> None:
         """Waits until a batch is ready. `check` is called meanwhile, and may raise."""
         self._background.check()
         if self.ready:
@@ -99,7 +114,7 @@ class Prefetcher:
 
     def take(self, check: Callable[[], None] | None = None) -> Decoded:
         while True:  # Another thread may take the batch first.
-            self.wait(check)
+            self._wait(check)
             with self._has_batch:
                 if self.ready:
                     self.taken, self._wanted = self.taken + 1, False

@@ -34,7 +34,7 @@ def _checked_prefetch(table: Table, batch_size: int, prefetch: int | None) -> in
         raise ValueError(f"batch_size {batch_size} is above the queue's capacity {table.capacity}")
     if table.samples_per_insert is None:
         return table.default_prefetch if prefetch is None else prefetch
-    most = int((table.slack - table.samples_per_insert + 1e-6) // table.items(batch_size)) - 1
+    most = table.read_ahead // table.items(batch_size) - 1
     if most < (prefetch or 0):
         raise ValueError(
             f"batch_size {batch_size} with prefetch {prefetch or 0} reads further ahead than the "
@@ -132,11 +132,6 @@ class Reader:
         self._check()
         self._client.wait(self._write_back.send)
         self._write_back.max_priority.report()
-
-    def wait(self) -> None:
-        """Waits for the next batch. Errors keep their type here; tf.data would wrap them."""
-        self._check()
-        self._prefetcher.wait()
 
     def ready(self) -> bool:
         """Whether the next batch would come without waiting for a writer."""

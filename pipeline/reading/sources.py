@@ -51,6 +51,11 @@ class Source:
         self._table, self._batch_items = table, batch_items
         self._client, self._stopped = background.client, background.stopped
         self._streams: dict[Shard, Stream] = {}
+        self._requested: dict[Shard, int] = {}
+
+    def announce(self, batches: int) -> None:
+        """Lets the server work on the next `draw` in the meantime."""
+        self._request(dict.fromkeys(self._client.live_shards(), batches * self._batch_items))
 
     def draw(self, batches: int) -> list[Draw]:
         draws: list[Draw] = []
@@ -75,27 +80,32 @@ class Source:
             self._streams.popitem()[1].close()
 
     def _attempt(self, batches: int) -> list[Draw]:
-        counts = dict.fromkeys(self._client.live_shards(), batches * self._batch_items)
+        if not self._requested:
+            self.announce(batches)
         return [
             draw
-            for shard, samples in self._fetch(counts).items()
+            for shard, samples in self._receive().items()
             for draw in self._as_draw(shard, samples, samples.table_size).split(self._batch_items)
         ]
 
-    def _fetch(self, counts: dict[Shard, int]) -> dict[Shard, wire.Samples]:
-        """Asks all the shards at once. Those that fail are left out."""
+    def _request(self, counts: dict[Shard, int]) -> None:
         for shard, count in counts.items():
             with contextlib.suppress(ServerUnavailable):
                 if shard not in self._streams:
                     self._streams[shard] = shard.open(self._table, "SampleStream")
                 self._streams[shard].send(wire.sample_request(self._table.name, count))
-        fetched = {}
-        for shard in counts.keys() & self._streams.keys():
+                self._requested[shard] = count
+
+    def _receive(self) -> dict[Shard, wire.Samples]:
+        """The answers to `_request`. Shards that fail are left out."""
+        received = {}
+        while self._requested:
+            shard, count = self._requested.popitem()
             try:
-                fetched[shard] = self._streams[shard].receive_samples(counts[shard])
+                received[shard] = self._streams[shard].receive_samples(count)
             except ServerUnavailable:
                 self._streams.pop(shard).close()
-        return fetched
+        return received
 
     def _as_draw(self, shard: Shard, samples: wire.Samples, scale: float) -> Draw:
         keys, priorities, probabilities, inserted_at, anchors, counts, chunks, _ = samples
@@ -112,6 +122,9 @@ class _PlannedSource(Source):
         self._credits: dict[Shard, int] = {}
         self._refreshed_at = 0.0
 
+    def announce(self, batches: int) -> None:
+        """Nothing is asked for before it is planned."""
+
     def _refresh(self, *, force: bool) -> None:
         if force or time.monotonic() - self._refreshed_at > _STATUS_SECONDS:
             self._statuses = self._client.statuses(self._table)
@@ -119,7 +132,8 @@ class _PlannedSource(Source):
             self._refreshed_at = time.monotonic()
 
     def _fetch(self, counts: dict[Shard, int]) -> dict[Shard, wire.Samples]:
-        fetched = super()._fetch({shard: count for shard, count in counts.items() if count})
+        self._request({shard: count for shard, count in counts.items() if count})
+        fetched = self._receive()
         for shard, count in counts.items():
             self._credits[shard] -= count if shard in fetched or not count else self._credits[shard]
         return fetched

@@ -5,11 +5,11 @@ import logging
 import re
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import tomli_w
 
-from replayline.pipeline.run.config import Config, Experiment, read_file
+from replayline.pipeline.run.config import Config, Experiment, read_file, validated
 from replayline.tables.checkpoints import saved_checkpoints
 
 SUMMARY_VERSION = 1
@@ -32,6 +32,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config, self.summary = path / "config.toml", path / "summary.json"
+        self.curve = path / "returns.csv"
         self.learner_checkpoints = path / "checkpoints" / "learner"
 
     @classmethod
@@ -64,6 +65,18 @@ class RunFolder:
                 if before.get(key) != value:
                     _log.warning("%s was %s and is now %s", key, before.get(key), value)
         _replace(self.config, tomli_w.dumps(values))
+
+    def saved_config(self) -> Config:
+        if not self.config.exists():
+            raise ValueError(f"{self.path} is not a run folder: it has no config.toml")
+        return validated(Config, read_file(self.config))
+
+    def open_curve(self) -> TextIO:
+        """For appending lines of steps and mean return."""
+        file = self.curve.open("a", buffering=1)
+        if not file.tell():
+            file.write("env_steps,episode_return\n")
+        return file
 
     def save_summary(self, summary: dict[str, Any]) -> None:
         _replace(self.summary, json.dumps({"version": SUMMARY_VERSION, **summary}, indent=2) + "\n")

@@ -55,7 +55,7 @@ class Learner:
                 self._started -= counters.pop("seconds")
                 self.progress = Progress(**counters | {"total_steps": setup.steps})
                 _log.info("resumed from %s at %d steps", checkpoint, self.progress.env_steps)
-            self.monitor = Monitor(folder.path, self.progress, Metrics(setup.config))
+            self.monitor = Monitor(folder, self.progress, Metrics(setup.config))
             resources.callback(self.monitor.close)
             folder.save_config(setup.config)
             self._resources = resources.pop_all()
@@ -86,7 +86,6 @@ class Learner:
         self.monitor.add_returns(returns)
 
     def step(self) -> None:
-        self._reader.wait()
         batch = next(self._batches)
         lesson = self._agent.learn(batch, self.progress)
         if lesson.priorities is not None:

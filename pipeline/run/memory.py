@@ -11,6 +11,7 @@ import zstandard
 from rich.filesize import decimal
 
 from replayline.pipeline.run.setup import Setup
+from replayline.tables.layout import ZSTD_LEVEL
 from replayline.writers import Recorder
 
 _SAMPLE_STEPS = 128
@@ -33,7 +34,9 @@ def _compression(setup: Setup) -> float:
             observations.append(b"".join(np.asarray(x).tobytes() for x in tree.flatten(parts)))
     starts = range(0, _SAMPLE_STEPS, layout.block_rows)
     blocks = [b"".join(observations[start : start + layout.block_rows]) for start in starts]
-    return sum(map(len, blocks)) / sum(len(zstandard.compress(block, 1)) for block in blocks)
+    return sum(map(len, blocks)) / sum(
+        len(zstandard.compress(block, ZSTD_LEVEL)) for block in blocks
+    )
 
 
 def _available_bytes() -> int:
@@ -45,8 +48,10 @@ def _available_bytes() -> int:
 
 def announce_memory(setup: Setup) -> None:
     table = setup.table
-    rows = min(table.capacity, setup.steps // table.layout.geometry.period + 1)
-    needed = int(table.items(rows) * table.item_bytes(_compression(setup)))
+    written = table.items(setup.steps // table.layout.geometry.period + 1)
+    needed = int(
+        min(table.stored_items(table.capacity), written) * table.item_bytes(_compression(setup))
+    )
     _log.info("replay will take about %s", decimal(needed))
     if needed > (available := _available_bytes()):
         _log.warning(

@@ -70,5 +70,5 @@ class Publication:
     def decode(cls, payload: bytes) -> "Publication":
         stream = io.BytesIO(payload)
         header = _header(stream.readline())
-        tensors = [np.load(stream, allow_pickle=False) for _ in range(header["tensors"])]
-        return cls(**header | {"tensors": tensors})
+        header["tensors"] = [np.load(stream, allow_pickle=False) for _ in range(header["tensors"])]
+        return cls(**header)

@@ -5,13 +5,13 @@ import logging
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 
 import rich.progress
 import tensorflow as tf
 
 from replayline.pipeline.agents.base import Progress
 from replayline.pipeline.run.console import console
+from replayline.pipeline.run.folder import RunFolder
 from replayline.pipeline.run.metrics import Metrics
 
 _UPDATE_SECONDS = 0.5
@@ -21,9 +21,10 @@ _log = logging.getLogger("replayline")
 
 
 class Monitor:
-    def __init__(self, run_dir: Path, progress: Progress, metrics: Metrics) -> None:
+    def __init__(self, folder: RunFolder, progress: Progress, metrics: Metrics) -> None:
         self._progress, self._metrics = progress, metrics
-        self._events = tf.summary.create_file_writer(str(run_dir), flush_millis=5000)
+        self._events = tf.summary.create_file_writer(str(folder.path), flush_millis=5000)
+        self._curve = folder.open_curve()
         self._returns: collections.deque[float] = collections.deque(maxlen=20)
         self._history = collections.deque([self._counters()], maxlen=10)
         self._logged_at = time.monotonic()
@@ -60,6 +61,8 @@ class Monitor:
         if self._returns:
             values["episode_return"] = statistics.fmean(self._returns)
         self._metrics.set(values)
+        if self._returns:
+            self._curve.write(f"{env_steps},{values['episode_return']:g}\n")
         with self._events.as_default(step=env_steps):
             for name, value in values.items():
                 tf.summary.scalar(name, value)
@@ -78,3 +81,4 @@ class Monitor:
         if console.is_terminal:
             self._bar.stop()
         self._events.close()
+        self._curve.close()

@@ -27,7 +27,7 @@ from replayline.tables import (
     client,
 )
 from replayline.writers import Writer
-from tests.helpers import COUNTING, eventually, write_episode
+from tests.helpers import COUNTING, batches_of, eventually, write_episode
 
 
 @pytest.fixture
@@ -63,12 +63,12 @@ def test_importance_exponent_anneals(filled):
         assert next(reader).weight.min() == 0.5
 
 
-@pytest.mark.parametrize("interface", ["numpy", "dataset"])
+@pytest.mark.parametrize("interface", ["numpy", "dataset", "graph"])
 @pytest.mark.parametrize("prefetch", [0, 1, 2, 8])
 def test_lowered_priority_applies_after_the_prefetched_batches(filled, prefetch, interface):
     server = filled([1e6, 1])
     with Reader(server.address, batch_size=64, prefetch=prefetch) as reader:
-        batches = iter(reader if interface == "numpy" else reader.dataset)
+        batches = batches_of(reader, interface)
         assert not np.all(next(batches).observation)
         reader.update_priorities(server.read_back().key[:1], [0])
         later = [next(batches) for _ in range(prefetch + 5)][prefetch:]

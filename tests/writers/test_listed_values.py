@@ -142,16 +142,30 @@ def test_images_return_within_their_quantization_bin(stored):
     assert 0 <= noise.min() < 0.1 < 0.9 < noise.max() <= 1
 
 
-def test_chunks_pick_an_episode_then_a_start(replay_server):
-    server = replay_server(Table("t", Episodes(2), COUNTING))
+@pytest.mark.parametrize("starts_per_item", [1, 3])
+def test_chunks_pick_an_episode_then_a_start(replay_server, starts_per_item):
+    server = replay_server(Table("t", Episodes(2, starts_per_item=starts_per_item), COUNTING))
     with Writer(server.address) as writer:
         write_episode(writer, [0] * 2)
         write_episode(writer, [0] * 8, start=2)
         write_episode(writer, [0] * 5, start=100, terminated=False)
         writer.flush()
         with Reader(server.address, batch_size=40_000, prefetch=0) as reader:
-            starts = next(reader).observation[:, 0]
+            batch = next(reader)
+    starts = batch.observation[:, 0]
+    assert (batch.observation[:, 1] == starts + 1).all()
+    assert (batch.nonterminal[:, 1] == ~np.isin(starts, [0, 1, 8, 9])).all()
     np.testing.assert_allclose(np.bincount(starts) / 40_000, [1 / 4] * 2 + [1 / 16] * 8, atol=0.012)
+
+
+def test_shared_starts_give_whole_chunks(replay_server):
+    server = replay_server(Table("t", Episodes(3, starts_per_item=4), COUNTING, batch_size=1))
+    with Writer(server.address) as writer:
+        write_episode(writer, [0] * 30)
+    with Reader(server.address) as reader:
+        for _ in range(300):
+            (chunk,) = next(reader).observation.tolist()
+            assert chunk == [min(chunk[0] + t, 30) for t in range(3)]
 
 
 def test_episode_capacity_counts_steps_and_evicts_the_oldest(replay_server):

@@ -24,7 +24,7 @@ from replayline.tables import (
 )
 from replayline.writers import Writer
 from tests import reference
-from tests.helpers import assert_same, rows
+from tests.helpers import assert_same, batches_of, rows
 
 Pair = collections.namedtuple("Pair", ["left", "right"])
 
@@ -37,7 +37,7 @@ frames = st.builds(
     st.sampled_from(["uint8", "uint8", "float32"]),
     axis=st.sampled_from([0, -1]),
     padding=st.sampled_from(["repeat", "zero"]),
-)
+) | st.just(Frames((3, 4), axis=-1))
 
 
 def nests(leaves):
@@ -127,7 +127,7 @@ TAGGED = Spec(
 PLAIN = dataclasses.replace(TAGGED, observation=Array((2,)))
 
 
-@pytest.mark.parametrize("interface", ["numpy", "dataset"])
+@pytest.mark.parametrize("interface", ["numpy", "dataset", "graph"])
 @pytest.mark.parametrize("time_major", [False, True])
 @pytest.mark.parametrize(
     ("spec", "window"),
@@ -136,6 +136,11 @@ PLAIN = dataclasses.replace(TAGGED, observation=Array((2,)))
         (TAGGED, Transitions(3)),
         (TAGGED, Sequences(4, burn_in=3, period=2, n_step=5)),
         (TAGGED, Segments(5)),
+        (
+            dataclasses.replace(TAGGED, observation=Frames((48, 48, 4), axis=-1)),
+            Sequences(99, 3, 50),
+        ),
+        (dataclasses.replace(TAGGED, observation=Array((9000,), "uint8")), Sequences(99, 3, 50)),
     ],
 )
 def test_sampled_batches_for_every_episode_length(
@@ -150,7 +155,7 @@ def test_sampled_batches_for_every_episode_length(
         reference.write(writer, episodes, rng)
     count = writer.counts.items["t"]
     with Reader(server.address, batch_size=count, time_major=time_major) as reader:
-        batch = next(reader if interface == "numpy" else reader.dataset.as_numpy_iterator())
+        batch = tree.map_structure(np.asarray, next(batches_of(reader, interface)))
     if time_major and not isinstance(window, Transitions):
         per_step = set(batch._fields) - {"key", "weight", "state", "length"}
         swapped = tree.map_structure(

@@ -1,0 +1,57 @@
+"""`replayline inspect`: what each table holds."""
+
+import json
+from typing import Any
+
+import rich.console
+import rich.table
+from rich.filesize import decimal
+from rich.text import Text
+
+from replayline.tables import Client, Table, nest
+from replayline.tables.assemble import blank_columns
+
+_CONNECT_SECONDS = 3.0
+
+
+def _describe(table: Table) -> dict[str, Any]:
+    batch = table.layout.to_batch(blank_columns(table.layout, 1, time_major=False))
+    fields = {
+        path.removeprefix("/"): {
+            "shape": values.shape[1:],
+            "dtype": values.dtype.name,
+            "bytes": values.nbytes,
+        }
+        for path, values in nest.leaves(batch, "").items()
+    }
+    settings = json.loads(table.to_json())
+    del settings["spec"]
+    return {
+        **settings,
+        "fields": fields,
+        "bytes_per_row": sum(field["bytes"] for field in fields.values()),
+        "stored_bytes_per_item": round(table.item_bytes()),
+        "compressed": table.layout.compressed,
+    }
+
+
+def show_tables(address: str, *, as_json: bool) -> None:
+    with Client(address, timeout=_CONNECT_SECONDS) as client:
+        tables = client.tables()
+    if as_json:
+        print(json.dumps([_describe(table) for table in tables], indent=2))
+        return
+    console = rich.console.Console(markup=False, highlight=False)
+    for table in tables:
+        described = _describe(table)
+        console.print(f"{table.name}: {table.window}, {table.sampler}, capacity {table.capacity:,}")
+        view = rich.table.Table("Field", "Shape", "Dtype", "Bytes", box=None)
+        for path, field in described["fields"].items():
+            cells = (path, str(list(field["shape"])), field["dtype"], f"{field['bytes']:,}")
+            view.add_row(*map(Text, cells))
+        console.print(view)
+        stored = decimal(described["stored_bytes_per_item"])
+        console.print(
+            f"{decimal(described['bytes_per_row'])} for each row of a batch; about {stored} for "
+            f"each stored item{', before compression' if described['compressed'] else ''}\n"
+        )
