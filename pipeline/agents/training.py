@@ -68,6 +68,11 @@ class Optimizer(tf.Module):
         self._adam.build(self._trained)
         self._update_targets()
 
+    @property
+    def target_version(self) -> int:
+        """How often `step` has changed the targets."""
+        return int(self._adam.iterations.numpy()) // self._target_period
+
     def _update_targets(self) -> None:
         for target, variable in self._copies:
             target.assign(variable)
