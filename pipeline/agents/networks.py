@@ -64,10 +64,10 @@ class Normalized(tf.keras.layers.Layer):
 
     def call(self, features: tf.Tensor) -> tf.Tensor:
         features = self._dense(features)
-        mean, variance = tf.nn.moments(features, -1, keepdims=True)
-        return tf.nn.relu(
-            (features - mean) * tf.math.rsqrt(variance + 1e-5) * self._gain + self._shift
-        )
+        # Not tf.nn.moments: with it, TF 2.15's oneDNN build crashes on a batch of one.
+        centered = features - tf.reduce_mean(features, -1, keepdims=True)
+        scale = tf.math.rsqrt(tf.reduce_mean(centered * centered, -1, keepdims=True) + 1e-5)
+        return tf.nn.relu(centered * scale * self._gain + self._shift)
 
 
 class Torso(tf.keras.layers.Layer):
@@ -167,17 +167,27 @@ class LSTM(tf.keras.layers.Layer):
 
 
 class RecurrentQNetwork(tf.keras.Model):
-    """[T, B, ...] observations and a (hidden, cell) state to [T, B, actions] and the next state."""
+    """[T, B, ...] observations and a (hidden, cell) state to [T, B, actions] and the next state.
 
-    def __init__(self, task: Task, settings: Settings) -> None:
+    With `conditions`, each observation comes paired with that many floats, which say what policy
+    the values are wanted for (Schaul et al. 2015).
+    """
+
+    def __init__(self, task: Task, settings: Settings, conditions: int = 0) -> None:
         super().__init__()
         self._torso, self._core = make_torso(task, settings, depth=1), LSTM(settings.hidden)
         self._mix, self._head = Normalized(settings.hidden), DuelingHead(task.num_actions)
-        state = tf.zeros([1, settings.hidden])
-        self(blank_observations(task, 1, 1), (state, state), tf.ones([1, 1], tf.bool))
+        self._conditioned = conditions > 0
+        state, blank = tf.zeros([1, settings.hidden]), blank_observations(task, 1, 1)
+        if self._conditioned:
+            blank = blank, tf.zeros([1, 1, conditions])
+        self(blank, (state, state), tf.ones([1, 1], tf.bool))
 
     def call(self, observation: Any, state: Any, valid: tf.Tensor) -> tuple[tf.Tensor, Any]:
-        features = over_time(self._torso, observation)
+        if self._conditioned:
+            features = tf.concat([over_time(self._torso, observation[0]), observation[1]], -1)
+        else:
+            features = over_time(self._torso, observation)
         memory, state = self._core(features, state, valid)
         # The head also sees the features, so it need not wait for the LSTM to learn to copy them.
         mixed = over_time(self._mix, tf.concat([features, memory], -1))
