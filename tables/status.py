@@ -31,11 +31,11 @@ class TableStatus:
         return int(min(max(self._diff - limiter.min_diff, 0), 2**40))
 
     @property
-    def can_insert(self) -> bool:
+    def can_insert(self) -> int:
+        """How many items writers could add now without waiting."""
         limiter = self.table.limiter
-        return (
-            self.size < self.min_size or self._diff + limiter.samples_per_insert <= limiter.max_diff
-        )
+        allowed = (limiter.max_diff - self._diff) // limiter.samples_per_insert
+        return int(min(max(allowed, self.min_size - self.size, 0), 2**40))
 
     def explain(self) -> str:
         """Says which side is behind, and why."""

@@ -3,6 +3,8 @@
 The four kinds are settings of one engine, which sees only their `Geometry`.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import pydantic
@@ -36,6 +38,13 @@ class Geometry(NamedTuple):
     @property
     def positions(self) -> int:
         return self.burn_in + self.length + self.lookahead
+
+    def count(self, episode_lengths: Sequence[int]) -> int:
+        """How many windows these episodes give, one after the other."""
+        if self.edge == "cross":
+            return max(0, (sum(episode_lengths) - self.length) // self.period + 1)
+        covered = self.length if self.edge == "stop" else self.period
+        return sum(1 + math.ceil(max(0, n - covered) / self.period) for n in episode_lengths)
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)

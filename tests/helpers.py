@@ -1,6 +1,9 @@
 """Small things that many tests need."""
 
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import tree
@@ -49,3 +52,11 @@ def assert_same(actual, expected):
                 np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5, err_msg=name)
             else:
                 np.testing.assert_array_equal(got, wanted, err_msg=name)
+
+
+def replayline(*arguments, check=True, **options):
+    """Runs the installed command."""
+    command = [Path(sys.executable).with_name("replayline"), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert not check or done.returncode == 0, done.stderr
+    return done

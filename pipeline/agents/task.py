@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs import registration
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from replayline.pipeline.agents import toy_environments
@@ -18,6 +18,7 @@ from replayline.tables.quiet import quiet
 
 _MIN_IMAGE_SIDE = 16
 _ATARI_FRAMESKIP = 4
+_DM_ENV = "dm_env:"
 
 
 def is_image(space: spaces.Space[Any]) -> bool:
@@ -36,7 +37,11 @@ def leaf_spaces(space: spaces.Space[Any]) -> list[spaces.Space[Any]]:
     return [space]
 
 
-def _find(env_id: str) -> EnvSpec:
+def _find(env_id: str) -> registration.EnvSpec:
+    if env_id.startswith(_DM_ENV):
+        bridge = "replayline.pipeline.acme.environments:DmEnvironment"
+        factory = {"factory": env_id.removeprefix(_DM_ENV)}
+        return registration.EnvSpec("DmEnvironment", bridge, kwargs=factory)
     module, _, name = env_id.rpartition(":")
     toy_environments.register()
     if module:
@@ -45,18 +50,21 @@ def _find(env_id: str) -> EnvSpec:
         importlib.import_module("ale_py")
     elif name.startswith("ALE/") and name not in gymnasium.registry:
         raise ValueError("Atari games need replayline's `atari` extra")
-    return gymnasium.spec(name)
+    namespace, base, version = registration.parse_env_id(name)
+    if version is None:  # As in `gymnasium.make`, it means the latest.
+        version = registration.find_highest_version(namespace, base)
+    return gymnasium.spec(registration.get_env_id(namespace, base, version))
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """A Gymnasium id, `module:Id` included, and the keyword arguments for it."""
+    """A Gymnasium id, `module:Id` or `dm_env:module:factory`, and the keyword arguments for it."""
 
     env_id: str
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
-    def _env_spec(self) -> EnvSpec:
+    def _env_spec(self) -> registration.EnvSpec:
         return _find(self.env_id)
 
     @property

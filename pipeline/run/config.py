@@ -2,6 +2,7 @@
 
 import difflib
 import tomllib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -47,6 +48,7 @@ class Config(Experiment):
     public: bool = False
     metrics_port: Port = 0
     timeout: Positive = 300
+    weights_seconds: Positive = 0.25
 
 
 class _Environment(pydantic_settings.BaseSettings, Config):
@@ -55,23 +57,32 @@ class _Environment(pydantic_settings.BaseSettings, Config):
     )
 
 
+def describe_errors(
+    error: pydantic.ValidationError, known: Collection[str] = (), section: str = ""
+) -> str:
+    """One line that names each bad key."""
+    problems = []
+    for problem in error.errors():
+        key, cause = (
+            ".".join(map(str, problem["loc"])),
+            problem["msg"].removeprefix("Value error, "),
+        )
+        if problem["type"] == "extra_forbidden":
+            close = difflib.get_close_matches(key.lower(), known, 1)
+            cause = f"unknown key; did you mean {close[0]}?" if close else "unknown key"
+            if not close and not section:
+                cause += "; an agent's settings go under [settings]"
+        elif key and problem["type"] != "missing":
+            cause += f" (got {problem['input']!r})"
+        problems.append(f"{section}{key}: {cause}" if key else cause)
+    return "; ".join(problems)
+
+
 def validated(model: type[ModelT], values: dict[str, Any], section: str = "") -> ModelT:
-    """Raises one ValueError that names each bad key."""
     try:
         return model.model_validate(values)
     except pydantic.ValidationError as error:
-        problems = []
-        for problem in error.errors():
-            key, cause = ".".join(map(str, problem["loc"])), problem["msg"]
-            if problem["type"] == "extra_forbidden":
-                close = difflib.get_close_matches(key.lower(), model.model_fields, 1)
-                cause = f"unknown key; did you mean {close[0]}?" if close else "unknown key"
-                if not close and not section:
-                    cause += "; an agent's settings go under [settings]"
-            elif problem["type"] != "missing":
-                cause += f" (got {problem['input']!r})"
-            problems.append(f"{section}{key}: {cause}")
-        raise ValueError("; ".join(problems)) from None
+        raise ValueError(describe_errors(error, model.model_fields, section)) from None
 
 
 def read_file(path: Path) -> dict[str, Any]:

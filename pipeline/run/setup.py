@@ -4,12 +4,13 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+import pydantic
 import tensorflow as tf
 
 from replayline.pipeline.agents.base import Agent
 from replayline.pipeline.agents.registry import agent_path, load
 from replayline.pipeline.agents.task import Task
-from replayline.pipeline.run.config import Config, validated
+from replayline.pipeline.run.config import Config, describe_errors, validated
 from replayline.tables import Array, ReplayError, Table
 
 #: The extra in which each step records how many learner steps its policy had taken.
@@ -54,7 +55,10 @@ def build(config: Config, seed: int | None = None) -> Setup:
         raise ValueError(f"agent: {config.agent!r} is not a subclass of Agent")
     defaults = kind.Settings.pixel_defaults if task.has_pixels else {}
     settings = validated(kind.Settings, defaults | config.settings, "settings.")
-    agent = kind(task, settings, seed)
+    try:
+        agent = kind(task, settings, seed)
+    except pydantic.ValidationError as error:  # From a window or table that the settings make.
+        raise ValueError(f"settings: {describe_errors(error)}") from None
     extras = {**dict(agent.table.spec.extras), POLICY_VERSION: Array((), "int32")}
     spec = dataclasses.replace(agent.table.spec, extras=extras)
     steps = config.steps or settings.default_steps

@@ -114,6 +114,8 @@ def test_items_equal_the_reference(spec, windows, lengths_by_env, seed):
             reference.write(writer, episodes, rng)
         for table in tables:
             batch = server.read_back(table.name)
+            expected = sum(map(table.window.geometry.count, lengths_by_env))
+            assert writer.counts.items[table.name] == expected
             assert_items(rows(batch) if batch else [], spec, table.window, episodes)
     assert writer.counts[:2] == (sum(map(sum, lengths_by_env)), sum(map(len, lengths_by_env)))
 

@@ -1,0 +1,138 @@
+"""The command, as a user meets it."""
+
+import json
+import logging
+import shutil
+import subprocess
+import sys
+import types
+
+import psutil
+import pytest
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from replayline.pipeline.run import memory
+from replayline.pipeline.run.config import Config
+from replayline.pipeline.run.setup import build
+from replayline.tables import Array, Frames, Sequences, Spec, Table
+from tests.helpers import replayline
+
+TRAIN = ("train", "dqn", "--env", "CartPole-v1")
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    run_dir = tmp_path_factory.mktemp("trained") / "run"
+    return run_dir, replayline(*TRAIN, "--steps", "3.2e4", "--run-dir", run_dir)
+
+
+def test_train_learns_and_fills_its_folder(trained):
+    run_dir, done = trained
+    summary = json.loads((run_dir / "summary.json").read_text())
+    # Each step but the last 2 or 3 of each environment is an item; 16 samples for each past 1000.
+    assert 0 <= (32_000 - 1000) // 16 - summary["learner_steps"] <= 4
+    assert summary["env_steps"] == 32_000
+    assert summary["seconds"] > 0
+    assert summary["eval_return"] > 100
+    tags = EventAccumulator(str(run_dir)).Reload().Tags()["tensors"]
+    assert {"episode_return", "loss", "policy_lag"} <= set(tags)
+    ours = ("replay will take", "/32,000 steps", "eval_return")
+    assert all(any(part in line for part in ours) for line in done.stderr.splitlines()), done.stderr
+
+
+def test_earlier_run_is_never_overwritten(trained):
+    before = (trained[0] / "summary.json").read_text()
+    done = replayline(*TRAIN, "--run-dir", trained[0], check=False)
+    assert (done.returncode, "--resume" in done.stderr) == (1, True)
+    assert (trained[0] / "summary.json").read_text() == before
+
+
+def test_resume_continues_with_its_replay(trained, tmp_path):
+    run_dir = shutil.copytree(trained[0], tmp_path / "run")
+    done = replayline("train", "--resume", "--run-dir", run_dir, "--steps", 32_800)
+    assert "steps was 32000 and is now 32800" in done.stderr
+    summary = json.loads((run_dir / "summary.json").read_text())
+    # With an empty table, 800 steps would not reach min_size.
+    assert summary["learner_steps"] > (32_000 - 1000) // 16 + 25
+    assert summary["eval_return"] > 100
+
+
+def test_evaluate_repeats_the_summary_and_records_a_video(trained, tmp_path):
+    result = json.loads(replayline("evaluate", trained[0], "--video", tmp_path / "v.gif").stdout)
+    assert (
+        result["eval_return"]
+        == json.loads((trained[0] / "summary.json").read_text())["eval_return"]
+    )
+    with Image.open(tmp_path / "v.gif") as video:
+        assert video.n_frames > 10
+
+
+def test_plot_groups_seeds(trained, tmp_path):
+    other = shutil.copytree(trained[0], tmp_path / "other")
+    config = other / "config.toml"
+    config.write_text(config.read_text().replace("n_step = 3", "n_step = 5"))
+    replayline("plot", trained[0], trained[0], other, "--output", tmp_path / "curves.svg")
+    drawn = (tmp_path / "curves.svg").read_text()
+    assert "dqn n_step=3 (2 seeds)" in drawn
+    assert "dqn n_step=5 (1 seed)" in drawn
+
+
+def test_inspect(replay_server):
+    spec = Spec({"screen": Frames((4, 8, 8))}, Array((), "int32"), state=Array((16,)))
+    address = replay_server(Table("seq", Sequences(6, 2, n_step=2), spec)).address
+    (table,) = json.loads(replayline("inspect", address, "--json").stdout)
+    assert table["fields"]["observation/screen"] == {
+        "shape": [10, 4, 8, 8],
+        "dtype": "uint8",
+        "bytes": 2560,
+    }
+    assert table["fields"]["state"]["shape"] == [16]
+    assert "observation/screen" in replayline("inspect", address).stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "dqm", "--env", "CartPole-v1"], "'dqm' is not one of dqn"),
+        (["train", "dqn"], "env: Field required"),
+        (["train", "dqn", "--env", "CartPol-v1"], "CartPole"),
+        (["train", "dqn", "--env", "no_such_module:Env-v0"], "no_such_module"),
+        (["train", "dqn", "--env", "Pendulum-v1"], "needs Discrete actions"),
+        ([*TRAIN, "--steps", "-5"], "steps: "),
+        ([*TRAIN, "--config", "missing.toml"], "missing.toml"),
+        (["plot", "."], "not a run folder"),
+    ],
+)
+def test_bad_input_gets_one_line(tmp_path, arguments, message):
+    done = replayline(*arguments, check=False, cwd=tmp_path)
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, message in line) == (1, True), line
+    assert not list(tmp_path.iterdir())
+
+
+def test_help_does_not_import_tensorflow():
+    command = [
+        sys.executable,
+        "-X",
+        "importtime",
+        "-m",
+        "replayline.pipeline.cli",
+        "train",
+        "--help",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--run-dir" in done.stdout
+    assert "typer" in done.stderr
+    assert "tensorflow" not in done.stderr
+
+
+def test_warns_when_the_table_will_not_fit(monkeypatch, caplog):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=10**9))
+    for capacity, warns in [(10**5, False), (10**7, True)]:
+        config = Config(
+            agent="dqn", env="CartPole-v1", steps=10**8, settings={"capacity": capacity}
+        )
+        with caplog.at_level(logging.WARNING):
+            memory.announce_memory(build(config))
+        assert ("will not fit" in caplog.text) == warns

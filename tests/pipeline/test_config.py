@@ -1,0 +1,74 @@
+"""Config files as people save them, and the order in which sources win."""
+
+import pytest
+
+from replayline.pipeline.run.config import load_config
+from replayline.pipeline.run.folder import RunFolder
+from replayline.pipeline.run.setup import build
+
+CLEAN = 'agent = "dqn"\nenv = "CartPole-v1"\nsteps = 1000000\n\n[settings]\ncapacity = 20000\n'
+
+
+def resolved(tmp_path, content, **flags):
+    file = tmp_path / "run.toml"
+    file.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return build(load_config(file, **flags)).config
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace("\n", "\r\n"),
+        "\ufeff" + CLEAN,
+        CLEAN.replace("1000000", "1e6").replace("20000", "2e4"),
+        CLEAN.replace("1000000", '"1e6"').replace("20000", "20_000"),
+    ],
+)
+def test_same_run_however_it_was_saved(tmp_path, content):
+    assert resolved(tmp_path, content) == resolved(tmp_path, CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.replace("steps", "stpes"), "stpes: unknown key; did you mean steps"),
+        (
+            CLEAN.replace("capacity", "capcity"),
+            "settings.capcity: unknown key; did you mean capacity",
+        ),
+        (CLEAN.replace("[settings]", ""), r"capacity: unknown key.*under \[settings\]"),
+        (CLEAN.replace("20000", "1.5"), "settings.capacity: .*integer"),
+        (CLEAN.replace("20000", "true"), "settings.capacity: .*not true or false"),
+        (CLEAN.replace("20000", "20,000"), "run.toml: .*line 6"),
+        (CLEAN.replace("20000", "10"), "min_size 1000 is above capacity 10"),
+        (CLEAN.replace('env = "CartPole-v1"', ""), "env: Field required"),
+        (CLEAN.encode("utf-16"), "save it as UTF-8"),
+        ("version = 2\n" + CLEAN, "version"),
+    ],
+)
+def test_bad_file_names_the_cause(tmp_path, content, message):
+    with pytest.raises(ValueError, match=message) as error:
+        resolved(tmp_path, content)
+    assert "\n" not in str(error.value)
+
+
+def test_flags_beat_the_environment_which_beats_the_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("REPLAYLINE_SEED", "3")
+    monkeypatch.setenv("REPLAYLINE_STEPS", "2e3")
+    monkeypatch.setenv("REPLAYLINE_SETTINGS__HIDDEN", "8")
+    config = resolved(tmp_path, CLEAN, seed=4)
+    assert (config.seed, config.steps) == (4, 2000)
+    assert (config.settings["hidden"], config.settings["capacity"]) == (8, 20000)
+
+
+def test_saved_config_reproduces_the_settings(tmp_path):
+    config = resolved(tmp_path, CLEAN + "[env_options]\nsutton_barto_reward = true\n", seed=5)
+    RunFolder(tmp_path).save_config(config)
+    assert "learning_rate" in (tmp_path / "config.toml").read_text()
+    assert build(load_config(tmp_path / "config.toml")).config == config
+
+
+def test_resume_refuses_another_environment(tmp_path):
+    RunFolder(tmp_path).save_config(resolved(tmp_path, CLEAN))
+    with pytest.raises(ValueError, match=r"env: .* has 'CartPole-v1'"):
+        load_config(run_dir=tmp_path, resume=True, env="Acrobot-v1")

@@ -1,0 +1,54 @@
+"""The examples, and the Python in the docs, run as a user would run them."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import replayline
+
+ROOT = Path(__file__).parent.parent
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text()
+]
+
+
+@pytest.fixture
+def examples(tmp_path):
+    return Path(shutil.copytree(ROOT / "examples", tmp_path / "examples"))
+
+
+def python(folder, *arguments):
+    return subprocess.check_output([sys.executable, *arguments], cwd=folder, text=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_python_in_the_docs(page, tmp_path):
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    assert blocks
+    (tmp_path / "page.py").write_text("\n".join(blocks))
+    python(tmp_path, "page.py")
+
+
+def test_own_learner(examples):
+    assert int(python(examples, "own_learner.py").split()[-1]) > 30  # Random play lasts 22 steps.
+
+
+def test_jax_learner(examples):
+    assert 10 < int(python(examples, "jax_learner.py").split()[-1]) < 30
+
+
+def test_own_code(examples):
+    assert "1 passed" in python(examples, "-m", "pytest", "test_own_code.py")
+
+
+@pytest.mark.parametrize("options", [["own_network.toml"], ["own_agent.toml", "--actors", "1"]])
+def test_own_network_and_agent(examples, options):
+    replayline("train", "--run-dir", "run", "--config", *options, cwd=examples)
+    assert json.loads((examples / "run/summary.json").read_text())["eval_return"] > 80
