@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from replayline.pipeline.reading.prefetch import Prefetcher
+from replayline.pipeline.reading.prefetch import Decoded, Prefetcher
 from replayline.pipeline.reading.write_back import WriteBack
 from replayline.tables import Client, Episodes, Table
 from replayline.tables.assemble import blank_columns
@@ -201,6 +201,10 @@ class Reader:
         return exponent
 
     def _next_columns(self, check: Callable[[], None] | None = None) -> Columns:
+        return self.take(check).columns
+
+    def take(self, check: Callable[[], None] | None = None) -> Decoded:
+        """The next batch as flat columns, with how it was drawn: for adapters to other formats."""
         self._client.check_process()
         exponent = self._exponent(self._prefetcher.taken)
         draw, columns = self._prefetcher.take(check)
@@ -213,7 +217,7 @@ class Reader:
             weights = np.ones(len(draw.keys), np.float32)
         bundle = self.table.window.rows_per_item
         columns["key"], columns["weight"] = draw.keys.repeat(bundle), weights.repeat(bundle)
-        return columns
+        return Decoded(draw, columns)
 
     def _tend(self) -> None:
         self._write_back.send()

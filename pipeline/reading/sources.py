@@ -23,6 +23,7 @@ class Draw(NamedTuple):
     keys: wire.Keys  # With the shard's number in the low byte.
     priorities: wire.Floats
     odds: wire.Floats  # Each item's probability, relative to uniform sampling.
+    table_sizes: wire.Index  # Of all shards together. `odds / table_sizes` is the probability.
     inserted_at: wire.Index
     anchors: wire.Index
     counts: wire.Index
@@ -107,10 +108,12 @@ class Source:
                 self._streams.pop(shard).close()
         return received
 
-    def _as_draw(self, shard: Shard, samples: wire.Samples, scale: float) -> Draw:
+    def _as_draw(self, shard: Shard, samples: wire.Samples, size: int, share: float = 1) -> Draw:
+        """`size` counts the items of all shards, and `share` is this one's part of the draws."""
         keys, priorities, probabilities, inserted_at, anchors, counts, chunks, _ = samples
         keys = keys | np.uint64(self._client.shards.index(shard))
-        return Draw(keys, priorities, probabilities * scale, inserted_at, anchors, counts, chunks)
+        odds, sizes = probabilities * (share * size), np.full(len(keys), size)
+        return Draw(keys, priorities, odds, sizes, inserted_at, anchors, counts, chunks)
 
 
 class _PlannedSource(Source):
@@ -167,7 +170,7 @@ class ShardedSource(_PlannedSource):
         for shard, ratio in zip(shards, planned / due, strict=True):
             self._real_over_due[shard] += (1 - _SHARE_DECAY) * (ratio - self._real_over_due[shard])
         real = due * [self._real_over_due[shard] for shard in shards]
-        scales = dict(zip(shards, real / real.sum() * sizes.sum(), strict=True))
+        shares = dict(zip(shards, real / real.sum(), strict=True))
 
         counts = self._rng.multinomial(size, planned).tolist()
         fetched = self._fetch(dict(zip(shards, counts, strict=True)))
@@ -176,7 +179,7 @@ class ShardedSource(_PlannedSource):
             self._mass_per_item[shard] = mass / samples.table_size
         if len(fetched) < np.count_nonzero(counts):
             return []
-        return [Draw.join([self._as_draw(s, fetched[s], scales[s]) for s in fetched])]
+        return [Draw.join([self._as_draw(s, fetched[s], sizes.sum(), shares[s]) for s in fetched])]
 
 
 class QueueSource(_PlannedSource):
@@ -212,7 +215,7 @@ class QueueSource(_PlannedSource):
             counts[shard] = min(self._credits[shard], missing)
             missing -= counts[shard]
         for shard, samples in self._fetch(counts).items():
-            self._taken += self._unseen(self._as_draw(shard, samples, 1.0))
+            self._taken += self._unseen(self._as_draw(shard, samples, samples.table_size))
         if self._missing():
             return []
         taken, self._taken = self._taken, []
