@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 
 from replayline.writers.writer import Writer
 
+#: The key in an environment's `info` for a discount that multiplies gamma on that step.
+STEP_DISCOUNT = "step_discount"
+
 
 class Outcome(NamedTuple):
     """One step of all environments."""
@@ -92,6 +95,11 @@ class Recorder:
             after, _ = self._envs.reset(options={"reset_mask": ended})
         self.observation = after
         if self._writer is not None:
+            for source in (info, info.get("final_info", ())):
+                if STEP_DISCOUNT in source:
+                    own = np.where(source[f"_{STEP_DISCOUNT}"], source[STEP_DISCOUNT], 1.0)
+                    given = fields.get("discount")
+                    fields["discount"] = own if given is None else own * given
             self._writer.append(
                 before, action, reward, terminated, truncated, successor, active=active, **fields
             )

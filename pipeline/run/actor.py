@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tree
 from gymnasium.vector import VectorEnv
+from numpy.typing import NDArray
 
 from replayline.pipeline.agents.base import Agent, Context, Progress
 from replayline.pipeline.run.setup import POLICY_VERSION
@@ -20,44 +21,60 @@ def initial_state(spec: Spec, num_envs: int) -> Any:
     )
 
 
+class Policy:
+    """Asks an agent for actions, and carries its recurrent state from step to step."""
+
+    def __init__(self, agent: Agent[Any], slots: NDArray[np.float64], *, greedy: bool) -> None:
+        self._agent, self.slots, self._greedy = agent, slots, greedy
+        self._state = initial_state(agent.table.spec, len(slots))
+
+    def decide(
+        self, observation: Any, first: NDArray[np.bool_], progress: Progress
+    ) -> tuple[Any, Any, dict[str, Any]]:
+        """The action to store, the one for the environments, and the step's other fields."""
+
+        def reset(leaf: Any) -> Any:
+            leaf = leaf.copy()
+            leaf[first] = 0
+            return leaf
+
+        state = self._state
+        if self._agent.table.spec.state != () and first.any():
+            state = tree.map_structure(reset, state)
+        decision = self._agent.act(observation, state, Context(progress, self.slots, self._greedy))
+        self._state = decision.state
+        version = np.full(len(first), progress.learner_steps, np.int32)
+        fields = {
+            "extras": {**decision.extras, POLICY_VERSION: version},
+            "state": state,
+            "discount": decision.discount,
+        }
+        return decision.action, self._agent.task.env_action(decision.action), fields
+
+
 class Actor:
     """Steps `envs` with the agent's policy. With no writer it acts greedily."""
 
     def __init__(
         self, agent: Agent[Any], envs: VectorEnv[Any, Any, Any], writer: Writer | None, seed: int
     ) -> None:
-        self._agent, self._greedy = agent, writer is None
         self.recorder = Recorder(envs, writer, seed=seed)
-        self._state = initial_state(agent.table.spec, envs.num_envs)
+        self._policy = Policy(agent, np.zeros(envs.num_envs), greedy=writer is None)
         self._returns = np.zeros(envs.num_envs)
         self.take_place(0, 1)
 
     def take_place(self, rank: int, actors: int) -> None:
         """Interleaves its slots with the other actors', so that each covers the whole range."""
         count = len(self._returns)
-        self._slots = (np.arange(count) * actors + rank) / max(1, count * actors - 1)
-
-    def _reset_state(self, leaf: Any) -> Any:
-        leaf = leaf.copy()
-        leaf[self.recorder.first] = 0
-        return leaf
+        self._policy.slots = (np.arange(count) * actors + rank) / max(1, count * actors - 1)
 
     def step(self, progress: Progress) -> dict[int, float]:
         """Steps every environment. Returns the returns of the episodes that ended, by number."""
-        recorder, state = self.recorder, self._state
-        if self._agent.table.spec.state != () and recorder.first.any():
-            state = tree.map_structure(self._reset_state, state)
-        context = Context(progress, self._slots, self._greedy)
-        decision = self._agent.act(recorder.observation, state, context)
-        version = np.full(len(self._returns), progress.learner_steps, np.int32)
-        outcome = recorder.step(
-            decision.action,
-            env_action=self._agent.task.env_action(decision.action),
-            extras={**decision.extras, POLICY_VERSION: version},
-            state=state,
-            discount=decision.discount,
+        recorder = self.recorder
+        action, env_action, fields = self._policy.decide(
+            recorder.observation, recorder.first, progress
         )
-        self._state = decision.state
+        outcome = recorder.step(action, env_action=env_action, **fields)
         self._returns += outcome.reward
         ended = np.flatnonzero(outcome.terminated | outcome.truncated)
         finished = dict(zip(ended.tolist(), self._returns[ended].tolist(), strict=True))
