@@ -7,13 +7,32 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from benchmarks import replay, report
+from benchmarks import (
+    agents,
+    chart,
+    checkpoints,
+    fed_learner,
+    replay,
+    report,
+    returns,
+    scaling,
+    start_up,
+)
 from benchmarks.logs import drop_native_logs
 from benchmarks.options import Options
 from benchmarks.results import Result, save
 
-FAMILIES: tuple[Callable[[Options], Iterable[Result]], ...] = (replay.run,)
+FAMILIES: tuple[Callable[[Options], Iterable[Result]], ...] = (
+    replay.run,
+    agents.run,
+    fed_learner.run,
+    scaling.run,
+    returns.run,
+    checkpoints.run,
+    start_up.run,
+)
 RESULTS = Path(__file__).with_name("results.json")
+CHART = RESULTS.parent.parent / "docs" / "ratios.png"
 
 
 def main(
@@ -48,6 +67,7 @@ def main(
     console.print(report.table(results))
     if options.is_full:
         save(results, RESULTS)
+        chart.draw(results, CHART)
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ def prepare(workload: Workload, num_envs: int) -> Experience:
     terminated, truncated = np.zeros(shape, bool), np.zeros(shape, bool)
 
     for env in range(num_envs):
-        episodes = _episodes(kind, seed=env)
+        episodes = _episodes(workload, seed=env)
         cut = (len(episodes[0]) - 1) * env // num_envs
         first = episodes[0][: len(episodes[0]) - cut]
         start = 0
@@ -77,15 +77,20 @@ def prepare(workload: Workload, num_envs: int) -> Experience:
     return Experience(opening=ticks[:EPISODE_LENGTH], loop=ticks[EPISODE_LENGTH:])
 
 
-def _episodes(kind: Observation, seed: int) -> list[NDArray[Any]]:
+def _episodes(workload: Workload, seed: int) -> list[NDArray[Any]]:
     """The observations of episodes that total `EPISODE_LENGTH` steps, final ones included."""
+    kind, rng = workload.observation, np.random.default_rng(seed)
+    if workload.incompressible:
+        *frame, depth = kind.shape
+        frames = rng.integers(256, size=(EPISODE_LENGTH + depth, *frame), dtype=np.uint8)
+        frames[: depth - 1] = 0
+        return [np.lib.stride_tricks.sliding_window_view(frames, depth, axis=0)]
     if kind is Observation.FRAME_STACK:
         return atari.stacked_episodes(seed)
     if kind is Observation.RGB:
         return [atari.rgb_episode(seed)]
-    rng = np.random.default_rng(seed)
     length = int(rng.integers(EPISODE_LENGTH // 4, EPISODE_LENGTH * 3 // 4))
-    return [
-        rng.standard_normal((steps + 1, *kind.shape), np.float32)
-        for steps in (length, EPISODE_LENGTH - length)
-    ]
+    lengths = [length, EPISODE_LENGTH - length]
+    if workload.episode_length:
+        lengths = [workload.episode_length] * (EPISODE_LENGTH // workload.episode_length)
+    return [rng.standard_normal((steps + 1, *kind.shape), np.float32) for steps in lengths]

@@ -34,7 +34,7 @@ class Peer(Contender):
 
     @contextmanager
     def serve(self, port: int) -> Iterator[None]:
-        table = self._table()
+        table = self.table()
         with loopback_only(port):
             server = reverb.Server([table], port=port)
         yield
@@ -43,7 +43,7 @@ class Peer(Contender):
     def batches(self, interface: str) -> Generator[object, None, None]:
         yield from self.dataset()
 
-    def _table(self) -> reverb.Table:
+    def table(self) -> reverb.Table:
         # Reverb counts items, so no run is long enough for a peer to pay for evictions.
         if isinstance(self.workload, Segments):
             return reverb.Table.queue(TABLE, CAPACITY, signature=self.signature())

@@ -42,6 +42,8 @@ class Workload:
     targets: Targets
     # Steps in the table when memory is read and sampling is timed.
     fill_steps: int
+    incompressible: bool = False  # Frames of random bytes, not of a game.
+    episode_length: int | None = None  # For vectors. By default some hundreds of steps.
 
     @property
     def for_peers(self) -> "Workload":
@@ -139,5 +141,19 @@ WORKLOADS: tuple[Workload, ...] = (
         batch_size=16,
         targets=Targets(write=5, sample=2),
         fill_steps=48_000,
+    ),
+    replace(
+        _VECTOR_SEQUENCES,
+        name="sequences, incompressible frames",
+        observation=Observation.FRAME_STACK,
+        incompressible=True,
+        targets=Targets(write=2, sample=2, memory=2),
+        fill_steps=24_000,
+    ),
+    replace(
+        VECTOR_TRANSITIONS,
+        name="transitions, 4-step episodes",
+        episode_length=4,
+        targets=Targets(write=2, sample=2, memory=2),
     ),
 )
