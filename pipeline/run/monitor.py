@@ -1,6 +1,7 @@
 """Shows a run's progress: a bar or log lines, TensorBoard scalars and Prometheus gauges."""
 
 import collections
+import contextlib
 import logging
 import statistics
 import time
@@ -16,6 +17,7 @@ from replayline.pipeline.run.metrics import Metrics
 
 _UPDATE_SECONDS = 0.5
 _LOG_SECONDS = 10.0
+_DISK_ERRORS = (OSError, tf.errors.OpError)
 
 _log = logging.getLogger("replayline")
 
@@ -23,7 +25,8 @@ _log = logging.getLogger("replayline")
 class Monitor:
     def __init__(self, folder: RunFolder, progress: Progress, metrics: Metrics) -> None:
         self._progress, self._metrics = progress, metrics
-        self._events = tf.summary.create_file_writer(str(folder.path), flush_millis=5000)
+        self._folder, self._disk_failed = folder, False
+        self._events = self._open_events()
         self._curve = folder.open_curve()
         self._returns: collections.deque[float] = collections.deque(maxlen=20)
         self._history = collections.deque([self._counters()], maxlen=10)
@@ -37,6 +40,25 @@ class Monitor:
         )
         self._task = self._bar.add_task("starting", total=progress.total_steps)
         self._bar.start()
+
+    def _open_events(self) -> tf.summary.SummaryWriter:
+        return tf.summary.create_file_writer(str(self._folder.path), flush_millis=5000)
+
+    def _record(self, env_steps: int, values: Mapping[str, float]) -> None:
+        """A full disk must not end a run that may outlast it."""
+        try:
+            if self._returns:
+                self._curve.write(f"{env_steps},{values['episode_return']:g}\n")
+            with self._events.as_default(step=env_steps):
+                for name, value in values.items():
+                    tf.summary.scalar(name, value)
+            if self._disk_failed:  # TensorBoard reads nothing past a torn record.
+                self._events.close()
+                self._events, self._disk_failed = self._open_events(), False
+        except _DISK_ERRORS:
+            if not self._disk_failed:
+                _log.warning("cannot write the curves in %s; is the disk full?", self._folder.path)
+            self._disk_failed = True
 
     def _counters(self) -> tuple[float, int, int]:
         return time.monotonic(), self._progress.env_steps, self._progress.learner_steps
@@ -61,11 +83,7 @@ class Monitor:
         if self._returns:
             values["episode_return"] = statistics.fmean(self._returns)
         self._metrics.set(values)
-        if self._returns:
-            self._curve.write(f"{env_steps},{values['episode_return']:g}\n")
-        with self._events.as_default(step=env_steps):
-            for name, value in values.items():
-                tf.summary.scalar(name, value)
+        self._record(env_steps, values)
         shown = f"{values['episode_return']:.4g}" if self._returns else "-"
         line = (
             f"{env_steps:,}/{self._progress.total_steps:,} steps, return {shown}, "
@@ -80,5 +98,6 @@ class Monitor:
     def close(self) -> None:
         if console.is_terminal:
             self._bar.stop()
-        self._events.close()
-        self._curve.close()
+        for file in (self._events, self._curve):
+            with contextlib.suppress(*_DISK_ERRORS):
+                file.close()
