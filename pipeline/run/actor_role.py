@@ -51,7 +51,9 @@ class LearnerLink:
 
     def next_round(self, finished: int) -> messages.Publication:
         """Waits for a publication after round `finished` that has a place for this actor."""
-        self._finished_round, self._reported_at, self._waiting = finished, 0.0, True
+        self._finished_round, self._reported_at = finished, 0.0
+        # A fleet that polled in a hurry for its first weights would swamp the shards.
+        self._waiting = finished >= 0
         self._hurry.set()
         self._client.wait(
             lambda: (

@@ -46,8 +46,10 @@ class Coordinator:
         self._learner.actors = len(self._reports)
 
     def _round_is_over(self) -> bool:
-        if self._published is None or not self._on_policy:
+        if self._published is None:
             return True
+        if not self._on_policy:
+            return time.monotonic() - self._published_at > self._setup.config.weights_seconds
         waited_for = self._reports.keys() & self._published.roster
         if any(self._reports[a][1].finished_round < self._published.round for a in waited_for):
             return False
@@ -63,9 +65,12 @@ class Coordinator:
                 sorted(self._reports),
                 [variable.numpy() for variable in self._setup.agent.policy_variables],
             )
-        elif time.monotonic() - self._published_at < messages.HEARTBEAT_SECONDS:
+        elif not self._on_policy or (
+            time.monotonic() - self._published_at < messages.HEARTBEAT_SECONDS
+        ):
             return
-        if self._published is not None:  # Posted again now and then, for shards that restarted.
+        # A round is posted again now and then, since a shard that restarts loses it.
+        if self._published is not None:
             self._post(messages.WEIGHTS, self._published.encode())
             self._published_at = time.monotonic()
 
@@ -113,13 +118,17 @@ def learn(config: Config, stop: threading.Event) -> dict[str, Any] | None:
         def over() -> bool:
             return stop.is_set() or learner.progress.env_steps >= setup.steps
 
-        def ready() -> bool:
+        def waiting() -> bool:
+            # Also inside a step: if a shard loses the batch, actors need weights to replace it.
             coordinator.sync()
-            return over() or reader.ready()
+            return over()
+
+        def ready() -> bool:
+            return waiting() or reader.ready()
 
         try:
             with contextlib.suppress(Interrupted):
-                reader = learner.connect(config.address, timeout=config.timeout, interrupt=over)
+                reader = learner.connect(config.address, timeout=config.timeout, interrupt=waiting)
                 while not over():
                     client.wait(ready, table=setup.table, tick=_ON_POLICY_SYNC_SECONDS)
                     if not over():

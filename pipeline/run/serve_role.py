@@ -58,9 +58,13 @@ def serve(config: Config, stop: threading.Event) -> None:
             news = infos[messages.REPORTS.name].inserted, infos[messages.DONE.name].size
             if news != heard:
                 heard, heard_at = news, time.monotonic()
-            if infos[messages.DONE.name].size and time.monotonic() - heard_at > _FAREWELL_SECONDS:
-                break
-            if time.monotonic() - saved_at > config.checkpoint_seconds:
+            if infos[messages.DONE.name].size:
+                if time.monotonic() - heard_at > _FAREWELL_SECONDS:
+                    break
+            elif time.monotonic() - saved_at > config.checkpoint_seconds:
                 save_or_warn(server.checkpoint)
                 saved_at = time.monotonic()
+        # A restored server listens a moment before it clears its boards, and a saved "done" would
+        # send away the actors of a run that was extended.
+        shard.clear(messages.DONE.name)
         _log.info("saved %s", server.checkpoint())
