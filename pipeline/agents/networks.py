@@ -16,6 +16,14 @@ layers = tf.keras.layers
 _USABLE_BOUND = 1e4  # Wider bounds stand for "unbounded" and say nothing about scale.
 
 
+def box_scale(space: spaces.Box) -> tuple[Any, Any]:
+    """The centre and half-width of each element's bounds, or 0 and 1 where it has none."""
+    low, high = space.low.astype(float), space.high.astype(float)
+    bounded = (np.abs([low, high]) < _USABLE_BOUND).all(axis=0) & (high > low)
+    low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
+    return (high + low) / 2, (high - low) / 2
+
+
 def encode_vector(space: spaces.Space[Any], value: tf.Tensor) -> tf.Tensor:
     """[N, ...] values of a leaf space as [N, features], scaled to [-1, 1] where it is bounded."""
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
@@ -23,10 +31,8 @@ def encode_vector(space: spaces.Space[Any], value: tf.Tensor) -> tf.Tensor:
         value = tf.one_hot(tf.cast(value, tf.int64) - space.start, int(count))
     value = tf.cast(value, tf.float32)
     if isinstance(space, spaces.Box):
-        low, high = space.low.astype(float), space.high.astype(float)
-        bounded = (np.abs([low, high]) < _USABLE_BOUND).all(axis=0) & (high > low)
-        low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
-        value = (value - (high + low) / 2) / ((high - low) / 2)
+        centre, radius = box_scale(space)
+        value = (value - centre) / radius
     return tf.reshape(value, [-1, math.prod(value.shape[1:])])
 
 
