@@ -1,0 +1,180 @@
+"""Proximal policy optimization (Schulman et al. 2017), discounted or average-reward."""
+
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import pydantic
+import tensorflow as tf
+
+from replayline.pipeline import returns
+from replayline.pipeline.agents import training
+from replayline.pipeline.agents.base import Agent, Context, Decision, Lesson, Progress
+from replayline.pipeline.agents.distributions import distribution_for
+from replayline.pipeline.agents.networks import blank_observations, make_torso, over_time
+from replayline.pipeline.agents.settings import Count, Fraction, Positive, Settings, Whole
+from replayline.pipeline.agents.task import Task
+from replayline.pipeline.minibatches import minibatches
+from replayline.tables import Array, SegmentBatch, Segments
+
+_QUEUED_BATCHES = 4
+
+
+class PPOSettings(Settings):
+    default_steps: ClassVar[int] = 153_600
+    pixel_defaults: ClassVar[dict[str, Any]] = {
+        "num_envs": 8,
+        "length": 128,
+        "epochs": 4,
+        "minibatch_size": 256,
+        "learning_rate": 2.5e-4,
+        "hidden": 512,
+        "clip": 0.1,
+        "entropy_cost": 0.01,
+        "value_scale": 1,
+    }
+
+    min_size: Count = 1
+    samples_per_insert: Positive = 1
+    hidden: Annotated[Count, pydantic.Field(le=65_536)] = 64
+    gamma: Fraction = 0.98
+    length: Count = 32
+    epochs: Count = 8
+    #: In steps. 0 makes each epoch one update from the full batch.
+    minibatch_size: Whole = 128
+    trace_decay: Fraction = 0.9  # Lambda.
+    clip: Positive = 0.2
+    entropy_cost: Fraction = 0.0
+    #: The critic's unit, so that large returns do not need large weights.
+    value_scale: Positive = 10
+    #: Maximizes the reward per step, without discounting.
+    average_reward: bool = False
+    #: How far each batch's mean TD error moves the estimate of the reward per step.
+    eta_rate: Fraction = 0.1
+
+    @pydantic.model_validator(mode="after")
+    def _derive_defaults(self) -> Self:
+        derived = {
+            "batch_size": self.num_envs,
+            "capacity": _QUEUED_BATCHES * self.num_envs,
+            "gamma": 1.0 if self.average_reward else self.gamma,
+        }
+        for name in derived.keys() - self.model_fields_set:
+            object.__setattr__(self, name, derived[name])
+        return self
+
+    def check(self) -> None:
+        """Refuses the shared settings that a queue, or the mode, cannot honour."""
+        rules = {
+            "min_size": (self.min_size == 1, "1, since a queue gives out each batch at once"),
+            "samples_per_insert": (self.samples_per_insert == 1, "1; to reuse steps, set epochs"),
+            "batch_size": (
+                self.batch_size == self.num_envs,
+                f"num_envs, {self.num_envs}, for one segment from each; see minibatch_size",
+            ),
+            "capacity": (self.capacity >= self.num_envs, f"at least num_envs, {self.num_envs}"),
+            "gamma": (self.gamma == 1 or not self.average_reward, "1 with average_reward"),
+        }
+        for name, (holds, rule) in rules.items():
+            if not holds:
+                raise ValueError(f"settings.{name}: must be {rule} (got {getattr(self, name)})")
+
+
+class _Network(tf.keras.Model):
+    """[N, ...] observations to [N, size] outputs, which start at 0."""
+
+    def __init__(self, task: Task, settings: Settings, size: int) -> None:
+        super().__init__()
+        self._torso = make_torso(task, settings)
+        self._head = tf.keras.layers.Dense(size, kernel_initializer="zeros")
+        self(blank_observations(task, 1))
+
+    def call(self, observation: Any) -> tf.Tensor:
+        return self._head(self._torso(observation))
+
+
+class _Steps(NamedTuple):
+    """What the epochs learn from, [T * B, ...]."""
+
+    observation: Any
+    action: tf.Tensor
+    log_mu: tf.Tensor
+    advantage: tf.Tensor
+    target: tf.Tensor
+
+
+class PPO(Agent[PPOSettings]):
+    Settings = PPOSettings
+    time_major = True
+
+    def __init__(self, task: Task, settings: PPOSettings, seed: int) -> None:
+        super().__init__(task, settings, seed)
+        settings.check()
+        self.distribution = distribution_for(task)
+        window = Segments(settings.length, reward_clip="sign" if task.is_atari else None)
+        spec = task.spec(extras={"log_mu": Array()})
+        self.table = self.make_table(window, spec, samples_per_insert=None)
+        self.policy = _Network(task, settings, self.distribution.size)
+        self.critic = _Network(task, settings, 1)
+        self.eta = tf.Variable(0.0, trainable=False)
+        self.policy_variables = [*self.policy.variables, *self.distribution.variables]
+        self.optimizer = training.Optimizer([*self.policy_variables, *self.critic.variables])
+        self._choose = training.compiled(self._action, task)
+        self._prepare = training.compiled(self._steps, task)
+        self._update = training.compiled(self._minimize, task)
+
+    def _action(self, observation: Any, noise: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        outputs = self.policy(observation)
+        action = self.distribution.action(outputs, noise)
+        return action, self.distribution.log_probability(outputs, action)
+
+    def act(self, observation: Any, state: Any, context: Context) -> Decision:
+        noise = self.distribution.noise(self.rng, len(context.slots)) * (not context.greedy)
+        action, log_mu = training.to_numpy(self._choose(observation, noise.astype(np.float32)))
+        return Decision(action, extras={"log_mu": log_mu})
+
+    def _value(self, observation: Any) -> tf.Tensor:
+        return self.critic(observation)[:, 0] * self.settings.value_scale
+
+    def _steps(self, batch: SegmentBatch) -> _Steps:
+        settings = self.settings
+        v = over_time(self._value, batch.observation)
+        v_next = over_time(self._value, batch.next_observation)
+
+        def targets(lambda_: float) -> tf.Tensor:
+            outcome = (batch.reward, v_next, batch.terminated, batch.truncated)
+            return returns.lambda_returns(
+                *outcome, gamma=settings.gamma, lambda_=lambda_, average_reward=self.eta
+            )
+
+        if settings.average_reward:
+            # TD errors, unlike plain rewards, are not biased by where episodes start and are cut.
+            self.eta.assign_add(settings.eta_rate * tf.reduce_mean(targets(0) - v))
+        target = targets(settings.trace_decay)
+        advantage = returns.normalize_advantages(target - v)
+        steps = _Steps(batch.observation, batch.action, batch.extras["log_mu"], advantage, target)
+        return _Steps(*tf.nest.map_structure(lambda x: tf.reshape(x, [-1, *x.shape[2:]]), steps))
+
+    def _minimize(self, steps: _Steps, rows: tf.Tensor, learning_rate: tf.Tensor) -> dict[str, Any]:
+        settings = self.settings
+        steps = tf.nest.map_structure(lambda x: tf.gather(x, rows), steps)
+        with tf.GradientTape() as tape:
+            outputs = self.policy(steps.observation, training=True)
+            log_ratio = self.distribution.log_probability(outputs, steps.action) - steps.log_mu
+            ratio = tf.exp(log_ratio)
+            clipped = tf.clip_by_value(ratio, 1 - settings.clip, 1 + settings.clip)
+            gain = tf.reduce_mean(tf.minimum(ratio * steps.advantage, clipped * steps.advantage))
+            entropy = tf.reduce_mean(self.distribution.entropy(outputs))
+            error = (steps.target - self._value(steps.observation)) / settings.value_scale
+            value_loss = tf.reduce_mean(tf.square(error)) / 2
+            loss = value_loss - gain - settings.entropy_cost * entropy
+        self.optimizer.step(tape, loss, learning_rate)
+        kl = tf.reduce_mean(ratio - 1 - log_ratio)
+        return {"loss": loss, "value_loss": value_loss, "entropy": entropy, "kl": kl}
+
+    def learn(self, batch: SegmentBatch, progress: Progress) -> Lesson:
+        settings, steps = self.settings, self._prepare(batch)
+        rate = training.decayed(settings.learning_rate, progress)
+        size = settings.minibatch_size or None
+        for rows in minibatches(len(steps.target), size, settings.epochs, self.rng):
+            metrics = self._update(steps, rows, rate)
+        return Lesson(metrics | ({"eta": self.eta.numpy()} if settings.average_reward else {}))
