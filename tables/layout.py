@@ -7,7 +7,7 @@ them where its trained part starts.
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -136,10 +136,11 @@ class Layout:
         """The blocks `rows[starts[i]:stops[i]]`, as they are stored."""
         spans = (np.stack([starts, stops], axis=1) * rows.dtype.itemsize).tolist()
         data = rows.view(np.uint8).data
-        store: Callable[[Any], bytes] = bytes
+        blocks: Iterable[Any] = (data[start:stop] for start, stop in spans)
         if self.compressed:
-            store = zstandard.ZstdCompressor(level=ZSTD_LEVEL).compress
-        return [store(data[start:stop]) for start, stop in spans]
+            blocks = map(zstandard.ZstdCompressor(level=ZSTD_LEVEL).compress, blocks)
+        # Always a copy: what `compress` returns still owns a buffer of the worst-case size.
+        return [memoryview(block).tobytes() for block in blocks]
 
     def decode(self, blocks: Sequence[bytes]) -> tuple[Rows, NDArray[np.int64]]:
         """The rows of `blocks` end to end, and the row at which each block starts."""

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from replayline.tables.gather import gather
 from replayline.tables.layout import Layout
-from replayline.writers.streams import ENV_SHIFT, Arrivals, Index, Streams
+from replayline.writers.streams import ENV_SHIFT, Arrivals, Index, Streams, ranges
 
 
 class Cuts(NamedTuple):
@@ -40,34 +41,41 @@ class Cutter:
     def needed(self) -> Index:
         """Each environment's first row that an open or future window may use."""
         streams = self._streams
+        if self._geometry.edge == "hold":
+            return streams.episode_start
         needed = np.maximum(streams.cursor - self._reach, streams.episode_start)
         anchors, steps, _ = self._open
         np.minimum.at(needed, anchors >> ENV_SHIFT, anchors - np.minimum(steps, self._reach))
         return needed
 
+    def _starts(self, arrivals: Arrivals) -> Index:
+        """The address, step and serial of each window that opens now, as three rows."""
+        _, _, _, period, edge = self._geometry
+        if edge != "hold":
+            new = np.stack([arrivals.addresses, arrivals.steps, arrivals.serials])
+            return new if period == 1 else new[:, self._count(arrivals) % period == 0]
+        # These open only as their episode ends, so a long episode costs nothing meanwhile.
+        closings = arrivals.closings
+        lengths = gather(self._streams.rows, "step", self._streams.index(closings))
+        counts = -(-lengths // period)
+        steps = ranges(np.zeros_like(closings), counts) * period
+        return np.stack([np.repeat(closings - lengths, counts) + steps, steps, steps])
+
     def cut(self, arrivals: Arrivals) -> Cuts:
         """Opens the windows that start among `arrivals`, and returns the complete ones."""
         _, length, lookahead, period, edge = self._geometry
-        new = np.stack([arrivals.addresses, arrivals.steps, arrivals.serials])
-        if period > 1:
-            new = new[:, self._count(arrivals) % period == 0]
-        candidates = np.hstack([self._open, new])
+        candidates = np.hstack([self._open, self._starts(arrivals)])
         anchors, steps, serials = candidates
         envs = anchors >> ENV_SHIFT
 
         # Every window that an earlier closing row ended is gone, so only the new ones matter.
         closings = np.append(arrivals.closings, np.iinfo(np.int64).max)
         ends = closings[closings.searchsorted(anchors)]
-        ended = ends >> ENV_SHIFT == envs
         lasts = np.minimum(anchors + (length + lookahead - 1), ends)
-        if edge == "stop":
+        if edge != "cross":
             complete = lasts < self._streams.cursor[envs]
             adds_steps = (steps == 0) | (ends - anchors > length - period)
-            sent = np.flatnonzero(complete & adds_steps)
-        elif edge == "hold":
-            complete = ended
-            sent = np.flatnonzero(complete)
-            sent = sent[anchors[sent].argsort()]  # Episode by episode.
+            sent = np.flatnonzero(complete & (adds_steps | (edge == "hold")))
         else:
             complete = serials + length <= self._streams.serial[envs]
             sent = np.flatnonzero(complete)

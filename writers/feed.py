@@ -76,3 +76,5 @@ class Feed:
             keys = numbers.view(np.uint64) << np.uint64(8)
             self.outbox.send(wire.Parcel(keys, self._priorities(items, keys), *items[:5]))
             self.items += len(keys)
+        if isinstance(self._packer, BlockPacker):
+            self.needed = self._packer.rows_needed(self.needed)

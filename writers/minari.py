@@ -27,7 +27,7 @@ def table_for(dataset: Any, window: Window, name: str = "replay", **options: Any
     """
     rows = _rows(dataset, window)
     spec = spec_from_spaces(dataset.observation_space, dataset.action_space)
-    table = Table(name, window, spec, **{"capacity": rows} | options)
+    table = Table(name, window, spec, capacity=options.pop("capacity", rows), **options)
     if table.capacity < rows:
         raise ValueError(f"capacity {table.capacity} is below the dataset's {rows}")
     if table.samples_per_insert is None:

@@ -57,6 +57,10 @@ class BlockPacker:
     def keep_states(self, addresses: Index, states: Rows) -> None:
         self._states.update(zip(addresses.tolist(), states.tolist(), strict=True))
 
+    def rows_needed(self, needed: Index) -> Index:
+        """No priority function looks at an episode's rows, so its blocks are enough."""
+        return self._sealed if self._layout.geometry.edge == "hold" else needed
+
     def _encode(self, starts: Index, stops: Index) -> list[bytes]:
         index = self._streams.index(starts)
         return self._layout.encode(self._streams.rows, index, index + stops - starts)
@@ -64,13 +68,17 @@ class BlockPacker:
     def _seal(self, cuts: Cuts) -> None:
         """Puts every row that `cuts` use into a block. Blocks end where later windows will."""
         streams, sealed = self._streams, self._sealed
+        _, length, lookahead, _, edge = self._layout.geometry
         self._sealed = sealed.copy()
+        if edge == "hold":  # Full blocks need not wait, uncompressed, for the episode's end.
+            past_first_window = streams.cursor - streams.episode_start - (length + lookahead)
+            full = streams.cursor - past_first_window % self._layout.block_rows
+            np.maximum(sealed, full, out=self._sealed)
         np.maximum.at(self._sealed, cuts.lasts >> ENV_SHIFT, cuts.lasts + 1)
         addresses = ranges(sealed, self._sealed - sealed)
         if not len(addresses):
             return
         steps = gather(streams.rows, "step", streams.index(addresses))
-        _, length, lookahead, _, _ = self._layout.geometry
         past_first_window = steps - (length + lookahead)
         opens = (steps == 0) | (past_first_window % self._layout.block_rows == 0)
         opens |= addresses == sealed[addresses >> ENV_SHIFT]
@@ -108,7 +116,7 @@ class BlockPacker:
 
     def pack(self, cuts: Cuts, needed: Index, *, closing: bool) -> Iterator[Items]:
         """`needed` is each environment's first row that later windows may use."""
-        if len(cuts.anchors) and self._layout.geometry.edge != "cross":
+        if self._layout.geometry.edge != "cross":
             self._seal(cuts)
         live = self._stops > needed[self._starts >> ENV_SHIFT]
         keys = self._starts.view(np.uint64) + self._block_nonce

@@ -20,7 +20,7 @@ ENV_SHIFT = 46
 def ranges(starts: Index, counts: Index) -> Index:
     """`arange(start, start + count)` for each pair, end to end."""
     ends = counts.cumsum()
-    return np.asarray(np.repeat(starts - ends + counts, counts) + np.arange(ends[-1]))
+    return np.asarray(np.repeat(starts - ends + counts, counts) + np.arange(counts.sum()))
 
 
 class Arrivals(NamedTuple):

@@ -1,5 +1,6 @@
 """Steps in, items out."""
 
+import atexit
 import contextlib
 import functools
 import os
@@ -104,6 +105,7 @@ class Writer:
         self._consistent = True
         self._free_ticks = 0  # `append` needs no further checks until this many are staged.
         self._background.every_tick(self._linger)
+        atexit.register(self._part)
 
     def append(
         self,
@@ -202,6 +204,7 @@ class Writer:
                     feed.max_priority.report()
                 self._raise_priority_error()
         finally:
+            atexit.unregister(self._part)
             self._background.stop()
             self._free_ticks = 0
 
@@ -212,8 +215,12 @@ class Writer:
         if error_type is None:
             self.close()
         else:
-            with contextlib.suppress(ReplayError):  # The error on its way out says more.
-                self.close(_PARTING_SECONDS)
+            self._part()
+
+    def _part(self) -> None:
+        """Saves what it can on the way out, after an error or at the interpreter's exit."""
+        with contextlib.suppress(ReplayError):
+            self.close(_PARTING_SECONDS)
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """The server's port, and its agreement with Reverb's own client."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import psutil
 import pytest
 
 from replayline.tables import Board, Client, ReplayError, Server, Table, Transitions
+from replayline.tables.quiet import quiet
 from tests.helpers import COUNTING
 
 TABLE = Table("t", Transitions(), COUNTING, capacity=7)
@@ -33,6 +35,13 @@ def listening_devices(public):
             for found in psutil.Process().net_connections()
             if found.status == psutil.CONN_LISTEN
         ]
+
+
+def test_only_notices_are_kept_off_standard_error(capfd):
+    with quiet(), Server(TABLE) as server:
+        server.read_back()
+        os.write(2, b"the user's own message\n")
+    assert capfd.readouterr().err == "the user's own message\n"
 
 
 def test_port_in_use_is_refused(replay_server):

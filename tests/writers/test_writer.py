@@ -2,6 +2,8 @@
 
 import logging
 import multiprocessing
+import subprocess
+import sys
 import threading
 import tracemalloc
 
@@ -215,6 +217,27 @@ def test_unusable_settings_are_named(replay_server):
     ]:
         with pytest.raises(ValueError, match=message):
             Writer(address, **arguments)
+
+
+def test_writer_that_is_never_closed_still_sends_its_last_items(replay_server):
+    server = replay_server(Table("t", Transitions(3), COUNTING))
+    program = "import sys; from replayline.writers import Writer\n"
+    program += "Writer(sys.argv[1]).append(0, 0, 5, False, False, 1)"
+    subprocess.run([sys.executable, "-c", program, server.address], check=True)
+    assert server.read_back().reward.tolist() == [5]
+
+
+def test_long_episode_waits_compressed(replay_server):
+    server = replay_server(Table("t", Episodes(), Spec(Array((10_000,), "uint8"), Array())))
+    pixels = np.zeros(10_000, np.uint8)
+    tracemalloc.start()
+    with Writer(server.address) as writer:
+        for _ in range(20_000):  # 200 MB of pixels.
+            writer.append(pixels, 0, 0, False, False, pixels)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert writer.counts.items == {"t": 20_000}
+    assert peak < 60e6
 
 
 def test_closed_writer_refuses_steps(replay_server):
