@@ -69,14 +69,23 @@ def visitor(nest: Any, path: str, for_leaf: Callable[[str, Any], Any]) -> Callab
     if children is None:
         return for_leaf(path, nest)  # type: ignore[no-any-return]
     parts = {key: visitor(child, f"{path}/{key}", for_leaf) for key, child in children.items()}
-    in_order = [] if isinstance(nest, Mapping) else list(parts.values())
+    in_order = [] if isinstance(nest, Mapping) else list(enumerate(parts.values()))
+    by_key, keys, names = list(parts.items()), parts.keys(), tuple(parts)
 
     def visit(value: Any) -> None:
-        if in_order and type(value) is tuple and len(value) == len(in_order):
-            for part, child in zip(in_order, value, strict=False):
-                part(child)
+        if type(value) is dict and value.keys() == keys:
+            for key, part in by_key:
+                part(value[key])
             return
-        given = value if type(value) is dict else _children(value) or {}
+        if (
+            isinstance(value, tuple)
+            and len(value) == len(in_order) == len(names)
+            and (type(value) is tuple or getattr(value, "_fields", None) == names)
+        ):
+            for position, part in in_order:
+                part(value[position])
+            return
+        given = _children(value) or {}
         if given.keys() != parts.keys():
             missing = [f"{path}/{key} is missing" for key in parts if key not in given]
             unknown = [f"{path}/{key} is not in the spec" for key in given if key not in parts]

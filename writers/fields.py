@@ -56,14 +56,20 @@ def copier(
     if () in shapes and dtype.kind in "iu":
         integers = range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
     ndarray = np.ndarray
+    # For one environment, a view without the batch axis saves NumPy a broadcast.
+    direct = column[:, 0] if column.shape[1] == 1 else column
+    exact = direct.shape[1:]
 
     def put(value: Any) -> None:
         kind = type(value)
-        if not (
-            (kind is ndarray and value.dtype in dtypes and value.shape in shapes)
-            or kind in scalars
-            or (kind is int and value in integers)
+        if (
+            (value.dtype is dtype and value.shape == exact)
+            if kind is ndarray
+            else (kind in scalars or (kind is int and value in integers))
         ):
+            direct[clock.tick] = value
+            return
+        if not (kind is ndarray and value.dtype in dtypes and value.shape in shapes):
             value = conform(path, value, dtype, *shapes)
         column[clock.tick] = value
 
