@@ -1,0 +1,361 @@
+"""Acme's adders, as adapters over `Writer`. They take the arguments that Acme's own take.
+
+`client` is an address, a `Server` or a `reverb.Client`. Arguments that only tune Reverb's writer,
+such as `max_in_flight_items`, are accepted and have no effect.
+"""
+
+import copy
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+import dm_env
+import numpy as np
+import tree
+from acme.adders import Adder
+from acme.adders.reverb import DEFAULT_PRIORITY_TABLE
+from acme.adders.reverb.sequence import EndBehavior
+
+from replayline.tables import Array, Client, Frames, Table, Transitions, nest
+from replayline.tables.windows import Window
+from replayline.writers.acme_items import as_items, extras_spec, holds_steps, lengths
+from replayline.writers.acme_tables import sequence_window, transition_window
+from replayline.writers.writer import Writer
+
+PriorityFns = Mapping[str, Callable[[Any], float] | None]
+
+_LAST = dm_env.StepType.LAST
+_TIMEOUT_MS = 300_000
+
+
+def address_of(client: Any) -> Any:
+    return getattr(client, "server_address", None) or getattr(client, "address", client)
+
+
+def _snapshot(value: Any) -> Any:
+    """Environments may reuse their arrays, and an observation is held until the next step."""
+    if type(value) is np.ndarray:
+        return value.copy()
+    if type(value) is dict:
+        return {key: _snapshot(part) for key, part in value.items()}
+    return tree.map_structure(np.array, value)
+
+
+class _Adder(Adder):
+    """Holds the latest observation until its action arrives."""
+
+    def __init__(
+        self, client: Any, window: Window, priority_fns: PriorityFns | None, timeout_ms: int
+    ) -> None:
+        functions = priority_fns or {DEFAULT_PRIORITY_TABLE: None}
+        address, timeout = address_of(client), timeout_ms / 1000
+        with Client(address, timeout=timeout) as connection:
+            tables = connection.tables(list(functions))
+        priorities = {}
+        for table in tables:
+            if table.window != window or not (holds_steps(table) or type(window) is Transitions):
+                raise ValueError(
+                    f"table {table.name!r} was not made for this {type(self).__name__}; give both "
+                    f"the same settings (the table has {table.window}, the adder needs {window})"
+                )
+            if (function := functions[table.name]) and table.is_prioritized:
+                priorities[table.name] = functools.partial(self._priorities, table, function)
+        self.writer = Writer(address, list(functions), priority=priorities or None, timeout=timeout)
+        self._spec = tables[0].spec
+        self._observation: Any = None
+
+    def _items(self, table: Table, batch: Any) -> list[Any]:
+        items = as_items(table, batch)
+        rows = zip(*tree.flatten(items), strict=True)
+        return [tree.unflatten_as(items, row) for row in rows]
+
+    def _priorities(self, table: Table, function: Callable[[Any], float], batch: Any) -> Any:
+        return [function(item) for item in self._items(table, batch)]
+
+    def add_first(self, timestep: dm_env.TimeStep) -> None:
+        if not timestep.first():
+            raise ValueError("add_first needs a timestep for which first() is true")
+        self.reset()
+        self._observation = _snapshot(timestep.observation)
+
+    def reset(self, timeout_ms: int | None = None) -> None:
+        """Ends an unfinished episode as a time limit would. Its steps are kept."""
+        if self._observation is not None:
+            self._end_episode()
+            self._observation = None
+
+    def _end_episode(self) -> None:
+        self.writer.truncate()
+
+    def close(self) -> None:
+        """Ends an unfinished episode, waits until all items are in, and disconnects."""
+        with self.writer:
+            self.reset()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
+        if error_type is None:
+            self.close()
+        else:
+            self.writer.__exit__(error_type, *details)
+
+
+def _arranger(spec: Any, positions: Iterator[int]) -> Callable[[list[Any]], Any]:
+    """A function from leaves to a nest like `spec`, compiled once because it runs every step."""
+    if isinstance(spec, dict):
+        named = [(key, _arranger(spec[key], positions)) for key in sorted(spec)]
+        return lambda leaves: {key: part(leaves) for key, part in named}
+    if not isinstance(spec, tuple):
+        return operator.itemgetter(next(positions))
+    if len(spec) > 1 and all(isinstance(part, Array) for part in spec):
+        return operator.itemgetter(*itertools.islice(positions, len(spec)))
+    parts = [_arranger(part, positions) for part in spec]
+    return lambda leaves: tuple([part(leaves) for part in parts])
+
+
+def _by_position(spec: Any) -> Callable[[Any], Any] | None:
+    """Acme's `RecurrentActor` gives a tuple where its agents declare a dict. Reverb lets that
+    pass, because it matches fields by position, so such extras are matched in the same way."""
+    if not isinstance(spec, dict):
+        return None
+    paths, arrange = list(nest.leaves(spec, "extras")), _arranger(spec, itertools.count())
+
+    def restructure(extras: Any) -> Any:
+        leaves = tree.flatten(extras)
+        if len(leaves) != len(paths):
+            raise ValueError(f"extras: got {len(leaves)} fields, and the table has {paths}")
+        return arrange(leaves)
+
+    return restructure
+
+
+class NStepTransitionAdder(_Adder):
+    """One n-step transition from every step, into a `transition_table`."""
+
+    def __init__(
+        self,
+        client: Any,
+        n_step: int,
+        discount: float,
+        *,
+        priority_fns: PriorityFns | None = None,
+        max_in_flight_items: int | None = None,
+    ) -> None:
+        super().__init__(client, transition_window(n_step, discount), priority_fns, _TIMEOUT_MS)
+        self.n_step = n_step
+        self._restructure = _by_position(self._spec.extras)
+
+    def add(self, action: Any, next_timestep: dm_env.TimeStep, extras: Any = ()) -> None:
+        if self._observation is None:
+            raise ValueError("add_first must be called before add")
+        step_type, reward, discount, observation = next_timestep
+        if type(extras) is tuple:
+            extras = self._restructure(extras) if self._restructure else extras or None
+        last = bool(step_type == _LAST)
+        self.writer.append(
+            self._observation,
+            action,
+            reward,
+            last and discount == 0,
+            last,
+            observation,
+            extras=extras,
+            discount=discount,
+        )
+        self._observation = None if last else _snapshot(observation)
+
+
+class _StepAdder(_Adder):
+    """Writes Acme's steps, of which an episode's last holds only the final observation."""
+
+    def __init__(
+        self,
+        client: Any,
+        window: Window,
+        priority_fns: PriorityFns | None,
+        timeout_ms: int,
+        *,
+        trimmed: bool,
+    ) -> None:
+        super().__init__(client, window, priority_fns, timeout_ms)
+        self._trimmed = trimmed
+        self._append: Callable[..., None] = self.writer.append
+        self._steps = 0
+        spec = self._spec
+        self._extras_spec = extras_spec(spec)
+        self._restructure = _by_position(self._extras_spec)
+        self._start_only = list(spec.state)
+        self._has_step_extras = type(spec.extras) is tuple
+        self._zeros = self._filled(np.zeros)
+
+    def _items(self, table: Table, batch: Any) -> list[Any]:
+        items = super()._items(table, batch)
+        if not self._trimmed:
+            return items
+        return [
+            tree.map_structure(lambda field, length=length: field[:length], item)
+            for item, length in zip(items, lengths(table, batch), strict=True)
+        ]
+
+    def _filled(self, fill: Callable[..., Any]) -> Any:
+        """An action, reward, discount and extras of `fill(shape, dtype)`."""
+        spec = self._spec
+        action, reward, extras = tree.map_structure(
+            lambda leaf: fill(leaf.shape, np.dtype(leaf.dtype)),
+            (spec.action, spec.reward, self._extras_spec),
+        )
+        return action, reward, fill((), np.dtype(np.float32)), extras
+
+    def _write(
+        self, action: Any, reward: Any, discount: Any, extras: Any, following: Any, last: bool
+    ) -> None:
+        if type(extras) is tuple and self._restructure:
+            extras = self._restructure(extras)
+        state, first = None, self._steps == 0
+        if self._has_step_extras:
+            if self._start_only and isinstance(extras, Mapping):
+                extras = dict(extras)
+                state = {key: extras.pop(key) for key in self._start_only if key in extras}
+        elif self._start_only:
+            state = extras
+        elif extras is not None and not (isinstance(extras, (tuple, dict)) and not extras):
+            raise ValueError("extras: some were given, but the table has no extras_spec")
+        self._append(
+            self._observation,
+            action,
+            reward,
+            False,
+            last,
+            following,
+            extras=(first, extras) if self._has_step_extras else first,
+            state=state,
+            discount=discount,
+        )
+        self._steps += 1
+
+    def add(self, action: Any, next_timestep: dm_env.TimeStep, extras: Any = ()) -> None:
+        if self._observation is None:
+            raise ValueError("add_first must be called before add")
+        step_type, reward, discount, observation = next_timestep
+        self._write(action, reward, discount, extras, observation, False)
+        self._observation = _snapshot(observation)
+        if step_type == _LAST:
+            self.reset()
+
+    def _write_last(self, action: Any, reward: Any, discount: Any, extras: Any) -> None:
+        """Nothing follows the last step, but a writer needs something that could."""
+
+        def unchanged(leaf: Any, value: Any) -> Any:
+            is_stack = isinstance(leaf, Frames) and np.shape(value) == leaf.shape
+            return np.take(value, -1, leaf.axis) if is_stack else value
+
+        leaves = tree.flatten(self._spec.observation), tree.flatten(self._observation)
+        following = tree.unflatten_as(self._observation, list(map(unchanged, *leaves)))
+        self._write(action, reward, discount, extras, following, True)
+        self._steps = 0
+
+    def _end_episode(self) -> None:
+        if self._steps:
+            self._write_last(*self._zeros)
+
+
+class SequenceAdder(_StepAdder):
+    """Sequences of `sequence_length` steps, one every `period`, into a `sequence_table`."""
+
+    def __init__(
+        self,
+        client: Any,
+        sequence_length: int,
+        period: int,
+        *,
+        delta_encoded: bool = False,
+        priority_fns: PriorityFns | None = None,
+        max_in_flight_items: int | None = None,
+        end_of_episode_behavior: EndBehavior | None = None,
+        chunk_length: int | None = None,
+        pad_end_of_episode: bool | None = None,
+        break_end_of_episode: bool | None = None,
+        get_signature_timeout_ms: int = _TIMEOUT_MS,
+    ) -> None:
+        end = end_of_episode_behavior
+        if end is not None and (pad_end_of_episode, break_end_of_episode) != (None, None):
+            raise ValueError(
+                "give end_of_episode_behavior, or pad_end_of_episode and break_end_of_episode"
+            )
+        if break_end_of_episode is False:
+            if pad_end_of_episode:
+                raise ValueError("pad_end_of_episode needs break_end_of_episode")
+            end = EndBehavior.CONTINUE
+        elif end is None:
+            end = EndBehavior.TRUNCATE if pad_end_of_episode is False else EndBehavior.ZERO_PAD
+        super().__init__(
+            client,
+            sequence_window(sequence_length, period, end),
+            priority_fns,
+            get_signature_timeout_ms,
+            trimmed=end is EndBehavior.TRUNCATE,
+        )
+        self._length = sequence_length
+        self._held: list[Any] = []
+        if end is EndBehavior.WRITE:
+            self._append = self._append_unless_short
+
+    def _append_unless_short(self, *step: Any, **more: Any) -> None:
+        """WRITE drops episodes that fill no sequence, so their first steps wait here."""
+        if self._steps == 0:
+            self._held.clear()
+        if self._steps + 1 < self._length:
+            self._held.append(copy.deepcopy((step, more)))
+            return
+        held, self._held = self._held, []
+        for fields, named in [*held, (step, more)]:
+            self.writer.append(*fields, **named)
+
+
+class EpisodeAdder(_StepAdder):
+    """Whole episodes, the final observation's step included, into an `episode_table`."""
+
+    def __init__(
+        self,
+        client: Any,
+        max_sequence_length: int,
+        delta_encoded: bool = False,
+        priority_fns: PriorityFns | None = None,
+        max_in_flight_items: int | None = None,
+        padding_fn: Callable[..., Any] | None = None,
+        chunk_length: int | None = None,
+    ) -> None:
+        self._length = length = max_sequence_length
+        window = sequence_window(length, length, EndBehavior.ZERO_PAD)
+        super().__init__(client, window, priority_fns, _TIMEOUT_MS, trimmed=padding_fn is None)
+        self._padding_fn = padding_fn
+        leaves = tree.flatten(self._spec.observation)
+        if padding_fn is not None and any(isinstance(leaf, Frames) for leaf in leaves):
+            self.writer.close()
+            raise ValueError("padding_fn: padding is no stack of Frames; without it, it is zero")
+
+    def add(self, action: Any, next_timestep: dm_env.TimeStep, extras: Any = ()) -> None:
+        if self._steps + 1 >= self._length:
+            raise ValueError(
+                f"the episode would have more than max_sequence_length={self._length} observations"
+            )
+        super().add(action, next_timestep, extras)
+
+    def _end_episode(self) -> None:
+        fill = self._padding_fn
+        if fill is None or not 0 < self._steps < self._length - 1:
+            super()._end_episode()
+            return
+        blank = tree.map_structure(
+            lambda leaf: fill(leaf.shape, np.dtype(leaf.dtype)), self._spec.observation
+        )
+        step, padding = self._zeros, self._filled(fill)
+        while self._steps < self._length - 1:
+            action, reward, discount, extras = step
+            self._write(action, reward, discount, extras, blank, False)
+            self._observation, step = blank, padding
+        self._write_last(*padding)
