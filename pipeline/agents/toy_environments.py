@@ -3,6 +3,7 @@
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium import spaces
 
 _Step = tuple[Any, float, bool, bool, dict[str, Any]]
@@ -36,8 +37,62 @@ class Recall(gymnasium.Env[Any, Any]):
         return self._observe(), float(asked and action == self._cue), asked, False, {}
 
 
+class Lock(gymnasium.Env[Any, Any]):
+    """Pays 1 for pressing `length` right keys in a row. A wrong key starts the combination again.
+
+    The observation is how many keys were right. An episode has time for three whole tries, and a
+    random try succeeds once in `keys ** length`. The number `lock` decides the combination.
+    """
+
+    def __init__(self, length: int = 12, keys: int = 4, lock: int = 0) -> None:
+        self.observation_space = spaces.Discrete(length + 1)
+        self.action_space = spaces.Discrete(keys)
+        self._combination = np.random.default_rng(lock).integers(keys, size=length)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._right = self._step = 0
+        return self._right, {}
+
+    def step(self, action: Any) -> _Step:
+        self._right = self._right + 1 if action == self._combination[self._right] else 0
+        self._step += 1
+        length = len(self._combination)
+        opened = self._right == length
+        return self._right, float(opened), opened, self._step == 3 * length, {}
+
+
+class Puck(gymnasium.Env[Any, Any]):
+    """A disc in a 64x64 picture, pushed up, down, left or right. Pays for nearing the centre."""
+
+    _SIDE, _RADIUS, _STEPS = 64, 10, 50
+    _MOVES = 5 * np.array([[-1, 0], [1, 0], [0, -1], [0, 1]])
+    _COLOURS = np.array([[20, 30, 70], [250, 190, 40]], np.uint8)
+
+    def __init__(self) -> None:
+        self.observation_space = spaces.Box(0, 255, (self._SIDE, self._SIDE, 3), np.uint8)
+        self.action_space = spaces.Discrete(len(self._MOVES))
+
+    def _observe(self) -> Any:
+        rows, columns = np.square(np.arange(self._SIDE) + 0.5 - self._centre[:, None])
+        return self._COLOURS.take(rows[:, None] + columns <= self._RADIUS**2, axis=0)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._centre = self.np_random.uniform(self._RADIUS, self._SIDE - self._RADIUS, 2)
+        self._step = 0
+        return self._observe(), {}
+
+    def step(self, action: Any) -> _Step:
+        moved = self._centre + self._MOVES[action]
+        self._centre = moved.clip(self._RADIUS, self._SIDE - self._RADIUS)
+        self._step += 1
+        reward = 1 - float(np.linalg.norm(2 * self._centre / self._SIDE - 1))
+        return self._observe(), reward, False, self._step == self._STEPS, {}
+
+
 def register() -> None:
-    for environment in (Recall,):
+    for environment in (Recall, Lock, Puck):
         env_id = f"replayline/{environment.__name__}-v0"
         if env_id not in gymnasium.registry:
             gymnasium.register(env_id, f"{__name__}:{environment.__name__}")
