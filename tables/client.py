@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import threading
 import time
@@ -34,7 +35,7 @@ class Client:
         self,
         address: str | Sequence[str],
         *,
-        timeout: float = 60.0,
+        timeout: float | None = 60.0,
         interrupt: Callable[[], bool] | None = None,
     ) -> None:
         global _connected_in
@@ -45,7 +46,7 @@ class Client:
         if not 0 < len(set(addresses)) == len(addresses) <= MAX_SHARDS:
             raise ValueError(f"address: needs 1 to {MAX_SHARDS} different servers, got {address!r}")
         self.shards = [Shard(address) for address in addresses]
-        self._timeout, self._interrupt = timeout, interrupt
+        self._timeout, self._interrupt = math.inf if timeout is None else timeout, interrupt
 
     @property
     def forked(self) -> bool:

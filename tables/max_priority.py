@@ -13,7 +13,7 @@ _REPORT_SECONDS = 2.0
 
 
 class MaxPriority:
-    """Clients report the highest priority that they set or sampled lately.
+    """Clients report the highest priority that they set lately, or else sampled.
 
     The table's board keeps the latest reports, so the maximum falls again as errors shrink.
     """

@@ -13,6 +13,11 @@ def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
     return collections.namedtuple(name, fields)
 
 
+def _join(path: str, key: str) -> str:
+    """Escaped, so that a key such as `walker/joints` cannot collide with a nested one."""
+    return f"{path}/{key.replace('%', '%25').replace('/', '%2F')}"
+
+
 def _children(nest: Any) -> dict[str, Any] | None:
     if isinstance(nest, Mapping):
         return dict(nest)
@@ -35,14 +40,14 @@ def map_leaves(convert: Callable[[str, Any], Any], nest: Any, path: str, depth: 
         raise ValueError(f"{path}: nested deeper than the limit of {MAX_DEPTH}")
     if isinstance(nest, Mapping):
         for key in nest:
-            if not isinstance(key, str) or "/" in key:
-                raise ValueError(f"{path}: key {key!r} must be a string without '/'")
+            if not isinstance(key, str):
+                raise ValueError(f"{path}: key {key!r} must be a string")
         nest = dict(sorted(nest.items()))
     children = _children(nest)
     if children is None:
         return convert(path, nest)
     return _like(nest)(
-        [map_leaves(convert, child, f"{path}/{key}", depth + 1) for key, child in children.items()]
+        [map_leaves(convert, child, _join(path, key), depth + 1) for key, child in children.items()]
     )
 
 
@@ -59,7 +64,7 @@ def builder(nest: Any, path: str) -> Callable[[Mapping[str, Any]], Any]:
     if children is None:
         return lambda values: values[path]
     make = _like(nest)
-    parts = [builder(child, f"{path}/{key}") for key, child in children.items()]
+    parts = [builder(child, _join(path, key)) for key, child in children.items()]
     return lambda values: make([part(values) for part in parts])
 
 
@@ -68,7 +73,7 @@ def visitor(nest: Any, path: str, for_leaf: Callable[[str, Any], Any]) -> Callab
     children = _children(nest)
     if children is None:
         return for_leaf(path, nest)  # type: ignore[no-any-return]
-    parts = {key: visitor(child, f"{path}/{key}", for_leaf) for key, child in children.items()}
+    parts = {key: visitor(child, _join(path, key), for_leaf) for key, child in children.items()}
     in_order = [] if isinstance(nest, Mapping) else list(enumerate(parts.values()))
     by_key, keys, names = list(parts.items()), parts.keys(), tuple(parts)
 

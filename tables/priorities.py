@@ -7,7 +7,7 @@ import numpy as np
 from replayline.tables.wire import Floats
 
 MIN_PRIORITY = 1e-8  # At 0 an item could never return, or would with an infinite weight.
-MAX_PRIORITY = 1e12  # Far larger ones swamp the sums in Reverb's sampling tree for good.
+MAX_PRIORITY = 1e9  # Far larger ones swamp the sums in Reverb's sampling tree for good.
 
 
 def checked_priorities(values: Any, count: int) -> Floats:

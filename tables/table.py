@@ -33,7 +33,7 @@ class Uniform:
 class Prioritized:
     """An item's probability is proportional to `priority ** exponent`."""
 
-    exponent: Annotated[float, pydantic.Field(ge=0, le=2)] = 0.6
+    exponent: Annotated[float, pydantic.Field(ge=0, le=1)] = 0.6
 
 
 @dataclass(frozen=True, config=STRICT)

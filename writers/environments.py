@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, utils
 from numpy.typing import NDArray
 
+from replayline.tables import ReplayError
 from replayline.writers.writer import Writer
 
 #: The key in an environment's `info` for a discount that multiplies gamma on that step.
@@ -65,6 +66,7 @@ class Recorder:
         self.observation, _ = self._envs.reset(seed=seed)
         self.first = np.ones(self._envs.num_envs, bool)
         self._active = self.first.copy()
+        self._in_step = False
 
     def _with_final_observations(self, observation: Any, finals: Any, ended: Any) -> Any:
         space, count = self._envs.single_observation_space, self._envs.num_envs
@@ -79,6 +81,9 @@ class Recorder:
         Args:
             env_action: What the environments get instead, such as `action` clipped to bounds.
         """
+        if self._in_step:  # Going on could join two episodes across the step that was lost.
+            raise ReplayError("the last step failed before it was written; call reset() to go on")
+        self._in_step = True
         before = copy.deepcopy(self.observation) if self._reuses_arrays else self.observation
         after, reward, terminated, truncated, info = self._envs.step(
             action if env_action is None else env_action
@@ -103,4 +108,5 @@ class Recorder:
             self._writer.append(
                 before, action, reward, terminated, truncated, successor, active=active, **fields
             )
+        self._in_step = False
         return Outcome(reward, terminated, truncated, active, info)

@@ -32,6 +32,10 @@ class _Link:
         if self._stream is not None:
             self._stream.send(parcel)
 
+    @property
+    def unconfirmed_items(self) -> int:
+        return sum(len(parcel.keys) for parcel in self.pending) - self._confirmed
+
     def hang_up(self) -> None:
         """Ends the stream, which leaves in `pending` just the unconfirmed items."""
         if self._stream is not None:
@@ -95,6 +99,11 @@ class Outbox:
         """Bytes of unconfirmed data."""
         with self.changed:
             return sum(parcel.size for link in self._links for parcel in link.pending)
+
+    @property
+    def unconfirmed_items(self) -> int:
+        with self.changed:
+            return sum(link.unconfirmed_items for link in self._links)
 
     def is_empty(self) -> bool:
         with self.changed:

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import logging
 import os
 import threading
 import time
@@ -22,6 +23,8 @@ from replayline.writers.streams import Streams
 MAX_ENVS = 65_536
 _PARTING_SECONDS = 2.0
 _PACED_BYTES = 2**30  # What may pile up between two calls of `Reader.due`.
+
+_log = logging.getLogger("replayline")
 
 
 class WriterCounts(NamedTuple):
@@ -65,7 +68,7 @@ class Writer:
         *,
         num_envs: int = 1,
         priority: PriorityFunction | Mapping[str, PriorityFunction] | None = None,
-        timeout: float = 60.0,
+        timeout: float | None = 60.0,
         interrupt: Callable[[], bool] | None = None,
     ) -> None:
         if not isinstance(num_envs, int | np.integer) or not 1 <= num_envs <= MAX_ENVS:
@@ -103,6 +106,7 @@ class Writer:
         self.paced: set[str] = set()
         self._pid, self._lock = os.getpid(), threading.Lock()
         self._consistent = True
+        self._closed_by: int | None = None  # The thread that called `close`.
         self._free_ticks = 0  # `append` needs no further checks until this many are staged.
         self._background.every_tick(self._linger)
         atexit.register(self._part)
@@ -184,11 +188,13 @@ class Writer:
     def close(self, timeout: float | None = None) -> None:
         """Truncates unfinished episodes, waits until all items are in, and disconnects.
 
-        What is still unconfirmed after `timeout` seconds is dropped. So is what the limiter
-        refuses once a `Reader.due` loop has ended, since nobody is left to sample.
+        What is still unconfirmed after `timeout` seconds is dropped, with a warning. So is what the
+        limiter refuses once a `Reader.due` loop has ended, since nobody is left to sample: to keep
+        it, call `truncate` and read what is due first. A timeout of 0 drops without a warning.
         """
         if self._background.stopped.is_set():
             return
+        self._closed_by = threading.get_ident()  # Frees the lock from a thread that waits.
         deadline = time.monotonic() + (np.inf if timeout is None else timeout)
 
         def settled(feed: Feed) -> bool:
@@ -201,6 +207,12 @@ class Writer:
                 self._truncate(np.ones(self.num_envs, bool), closing=True)
                 for feed in self._feeds:
                     self._wait(feed, functools.partial(settled, feed))
+                    dropped = feed.outbox.unconfirmed_items
+                    feed.items -= dropped
+                    if dropped and timeout != 0:
+                        _log.warning(
+                            "closed with %d items not in table %r", dropped, feed.table.name
+                        )
                     feed.max_priority.report()
                 self._raise_priority_error()
         finally:
@@ -261,6 +273,8 @@ class Writer:
 
         def finished() -> bool:
             self._background.check()
+            if self._closed_by not in (None, threading.get_ident()):
+                raise ReplayError("the writer was closed while it waited")
             if done() or feed.table.name not in self.paced:
                 return done()
             return any(not s.can_insert for s in self._client.statuses(feed.table).values())

@@ -66,7 +66,7 @@ class Reader:
         prefetch: int | None = None,
         time_major: bool = False,
         importance_exponent: float | Callable[[int], float] = 0.4,
-        timeout: float = 60.0,
+        timeout: float | None = 60.0,
         interrupt: Callable[[], bool] | None = None,
     ) -> None:
         self._client = Client(address, timeout=timeout, interrupt=interrupt)
@@ -148,7 +148,8 @@ class Reader:
         """How many batches to read now, when one thread both writes and learns.
 
         Reading that many after each run of appends keeps to the table's `samples_per_insert`, and
-        neither side ever waits for the other. Pass all of the table's writers.
+        neither side ever waits for the other. Pass all of the table's writers, and call it once
+        before the first append: that is how they learn that nobody else will sample.
         """
         table, limiter = self.table, self.table.limiter
         if not table.is_queue and table.samples_per_insert is None:
@@ -211,7 +212,8 @@ class Reader:
         self._inserted_at = draw.inserted_at
         if self._weighted:
             weights = ((draw.odds.min() / draw.odds) ** exponent).astype(np.float32)
-            if self.table.is_prioritized:
+            # Once the learner sets priorities, new items would only echo the old maximum.
+            if self.table.is_prioritized and not self._write_back.used:
                 self._write_back.max_priority.observe(draw.priorities.max())
         else:
             weights = np.ones(len(draw.keys), np.float32)

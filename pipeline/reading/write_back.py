@@ -24,6 +24,7 @@ class WriteBack:
             collections.deque(maxlen=_MAX_WAITING) for _ in client.shards
         ]
         self._sending = threading.Lock()
+        self.used = False
 
     def add(self, keys: Any, priorities: Any) -> None:
         """Checks the whole update, then queues it."""
@@ -45,6 +46,7 @@ class WriteBack:
         shards = keys & np.uint64(0xFF)
         if shards.max() >= len(self._waiting):
             raise ValueError("keys: these did not come from this reader's servers")
+        self.used = True
         self.max_priority.observe(priorities.max())
         if len(self._waiting) == 1:
             self._waiting[0].append((keys, priorities))

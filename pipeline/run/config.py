@@ -1,17 +1,20 @@
 """A run's config: flags over REPLAYLINE_* environment variables over a TOML file."""
 
+import contextlib
 import difflib
+import json
+import os
 import tomllib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
-import pydantic_settings
 
 from replayline.pipeline.agents.settings import Count, Positive, Whole
 
 MAX_FILE_BYTES = 2**20
+_PREFIX = "REPLAYLINE_"
 
 Port = Annotated[int, pydantic.Field(ge=0, le=65535)]
 ModelT = TypeVar("ModelT", bound=pydantic.BaseModel)
@@ -49,12 +52,6 @@ class Config(Experiment):
     metrics_port: Port = 0
     timeout: Positive = 300
     weights_seconds: Positive = 0.25
-
-
-class _Environment(pydantic_settings.BaseSettings, Config):
-    model_config = pydantic_settings.SettingsConfigDict(
-        env_prefix="REPLAYLINE_", env_nested_delimiter="__", env_ignore_empty=True
-    )
 
 
 def describe_errors(
@@ -98,6 +95,20 @@ def read_file(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path}: {error}") from None
 
 
+def _from_environment() -> dict[str, Any]:
+    """Unknown names are passed on too, so that they are refused like a file's."""
+    values: dict[str, Any] = {}
+    for name, text in os.environ.items():
+        if name.startswith(_PREFIX) and text:
+            key, _, inner = name.removeprefix(_PREFIX).lower().partition("__")
+            value: Any = text
+            if key == "env_options":  # Nothing knows their types, and "false" would be true.
+                with contextlib.suppress(ValueError):
+                    value = json.loads(text.lower() if text.lower() in ("true", "false") else text)
+            values = _merged(values, {key: {inner: value} if inner else value})
+    return values
+
+
 def _merged(*layers: dict[str, Any]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for layer in layers:
@@ -111,7 +122,7 @@ def load_config(file: Path | None = None, **flags: Any) -> Config:
     """Flags that are None are left out. A resumed run starts from its saved config."""
     given = _merged(
         read_file(file) if file else {},
-        pydantic_settings.EnvSettingsSource(_Environment)(),
+        _from_environment(),
         {key: value for key, value in flags.items() if value is not None},
     )
     place = validated(Config, {"agent": "", "env": ""} | given)

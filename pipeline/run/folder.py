@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import secrets
 import time
 from pathlib import Path
 from typing import Any, TextIO
@@ -38,7 +39,8 @@ class RunFolder:
     @classmethod
     def of(cls, config: Config) -> "RunFolder":
         name = re.sub(r"[^\w.-]", "_", f"{config.agent}-{config.env}-seed{config.seed}")
-        return cls(config.run_dir or Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"))
+        stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        return cls(config.run_dir or Path("runs", f"{name}-{stamp}"))
 
     def _taken(self) -> ValueError:
         return ValueError(

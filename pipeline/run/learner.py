@@ -55,6 +55,8 @@ class Learner:
                 self._started -= counters.pop("seconds")
                 self.progress = Progress(**counters | {"total_steps": setup.steps})
                 _log.info("resumed from %s at %d steps", checkpoint, self.progress.env_steps)
+            elif setup.config.resume:
+                _log.info("no checkpoint in %s yet; starting from the beginning", folder.path)
             self.monitor = Monitor(folder, self.progress, Metrics(setup.config))
             resources.callback(self.monitor.close)
             folder.save_config(setup.config)

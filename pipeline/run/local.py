@@ -20,7 +20,7 @@ _log = logging.getLogger("replayline")
 
 
 def save_or_warn(*saves: Callable[[], object]) -> None:
-    """For periodic checkpoints: a full disk must not end a run that may outlast it."""
+    """A full disk must not cost a run its training or its summary."""
     for save in saves:
         try:
             save()
@@ -49,20 +49,28 @@ def train(config: Config, stop: threading.Event) -> dict[str, Any] | None:
             ) as writer,
         ):
             actor = Actor(agent, envs, writer, setup.env_seed(progress.env_steps))
-            while (left := setup.steps - progress.env_steps) > 0 and not stop.is_set():
-                for _ in range(min(setup.ticks_per_turn, math.ceil(left / num_envs))):
-                    learner.count(num_envs, actor.step(progress).values())
+
+            def learn() -> None:
                 for _ in range(reader.due(writer)):
                     if not stop.is_set():
                         learner.step()
                 learner.show()
+
+            learn()
+            while (left := setup.steps - progress.env_steps) > 0 and not stop.is_set():
+                for _ in range(min(setup.ticks_per_turn, math.ceil(left / num_envs))):
+                    learner.count(num_envs, actor.step(progress).values())
+                learn()
                 if learner.checkpoint_due:
                     save_or_warn(learner.checkpoint, server.checkpoint)
+            writer.truncate()
+            learn()
         learner.show(force=True)
         reader.close()
-        learner.checkpoint()
-        server.checkpoint()
         if progress.env_steps < setup.steps:
+            learner.checkpoint()
+            server.checkpoint()
             _log.info("stopped; continue with --resume --run-dir %s", folder.path)
             return None
+        save_or_warn(learner.checkpoint, server.checkpoint)
         return learner.summarize()

@@ -59,8 +59,12 @@ def build(config: Config, seed: int | None = None) -> Setup:
         agent = kind(task, settings, seed)
     except pydantic.ValidationError as error:  # From a window or table that the settings make.
         raise ValueError(f"settings: {describe_errors(error)}") from None
+    if agent.table.spec.extras != () and not isinstance(agent.table.spec.extras, dict):
+        raise ValueError(f"agent: the extras of {config.agent!r} must be a dict")
     extras = {**dict(agent.table.spec.extras), POLICY_VERSION: Array((), "int32")}
     spec = dataclasses.replace(agent.table.spec, extras=extras)
     steps = config.steps or settings.default_steps
-    resolved = config.model_copy(update={"steps": steps, "settings": settings.model_dump()})
+    resolved = config.model_copy(
+        update={"steps": steps, "settings": settings.model_dump(exclude_none=True)}
+    )
     return Setup(resolved, agent, dataclasses.replace(agent.table, spec=spec), steps)

@@ -30,8 +30,7 @@ def trained(tmp_path_factory):
 def test_train_learns_and_fills_its_folder(trained):
     run_dir, done = trained
     summary = json.loads((run_dir / "summary.json").read_text())
-    # Each step but the last 2 or 3 of each environment is an item; 16 samples for each past 1000.
-    assert 0 <= (32_000 - 1000) // 16 - summary["learner_steps"] <= 4
+    assert summary["learner_steps"] == (32_000 - 1000) * 16 // 256
     assert summary["env_steps"] == 32_000
     assert summary["seconds"] > 0
     assert summary["eval_return"] > 100

@@ -61,6 +61,14 @@ def test_flags_beat_the_environment_which_beats_the_file(tmp_path, monkeypatch):
     assert (config.settings["hidden"], config.settings["capacity"]) == (8, 20000)
 
 
+def test_environment_variables_are_typed_and_checked(tmp_path, monkeypatch):
+    monkeypatch.setenv("REPLAYLINE_ENV_OPTIONS__SUTTON_BARTO_REWARD", "False")
+    assert resolved(tmp_path, CLEAN).env_options == {"sutton_barto_reward": False}
+    monkeypatch.setenv("REPLAYLINE_STPES", "5")
+    with pytest.raises(ValueError, match="did you mean steps"):
+        resolved(tmp_path, CLEAN)
+
+
 def test_saved_config_reproduces_the_settings(tmp_path):
     config = resolved(tmp_path, CLEAN + "[env_options]\nsutton_barto_reward = true\n", seed=5)
     RunFolder(tmp_path).save_config(config)

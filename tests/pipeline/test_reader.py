@@ -25,6 +25,7 @@ from replayline.tables import (
     Table,
     Transitions,
     client,
+    max_priority,
 )
 from replayline.writers import Writer
 from tests.helpers import COUNTING, batches_of, eventually, write_episode
@@ -85,6 +86,20 @@ def test_bad_priority_changes_nothing(filled, bad, message):
             reader.update_priorities(server.read_back().key, [5, bad])
         assert np.isfinite(next(reader).weight).all()
     assert server.read_back().weight.tolist() == [1, 2]
+
+
+def test_maximum_for_new_items_falls_after_a_spike(filled, monkeypatch):
+    monkeypatch.setattr(max_priority, "_REPORT_SECONDS", 0)
+    server = filled([1e6, 1e6])
+    with Reader(server.address) as reader:
+        key = server.read_back().key[:1]
+        for _ in range(40):  # The other item is still sampled at 1e6.
+            reader.update_priorities(key, [0.5])
+            next(reader)
+            reader.flush()
+    with Writer(server.address) as writer:
+        write_episode(writer, [0])
+    assert server.read_back().weight[-1] == 0.5
 
 
 def test_all_zero_priorities_give_finite_weights(filled):

@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
-from replayline.tables import Table, Transitions, spec_from_spaces
+from replayline.tables import ReplayError, Table, Transitions, spec_from_spaces
 from replayline.writers import Recorder, Writer
 
 
@@ -62,3 +62,19 @@ def test_no_transition_crosses_a_reset(replay_server, mode, copy):
     batch = server.read_back()
     columns = [batch.observation["at"], batch.next_observation["at"], batch.reward, batch.discount]
     assert sorted(np.column_stack(columns).tolist()) == sorted(expected)
+
+
+def test_lost_step_cannot_join_two_episodes(replay_server):
+    envs = SyncVectorEnv([functools.partial(Clock, 1)], autoreset_mode=AutoresetMode.SAME_STEP)
+    spec = spec_from_spaces(envs.single_observation_space, envs.single_action_space)
+    server = replay_server(Table("t", Transitions(), spec))
+    with Writer(server.address) as writer:
+        recorder = Recorder(envs, writer)
+        recorder.step([0])
+        with pytest.raises(ValueError, match="extras"):
+            recorder.step([0], extras=1)
+        with pytest.raises(ReplayError, match="reset"):
+            recorder.step([0])
+        recorder.reset()
+        recorder.step([0])
+    assert server.read_back().next_observation["at"].tolist() == [[1, 0, 1], [1, 2, 1]]

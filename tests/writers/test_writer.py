@@ -1,5 +1,6 @@
 """Bad input, back-pressure and the writer's life cycle."""
 
+import concurrent.futures
 import logging
 import multiprocessing
 import subprocess
@@ -238,6 +239,28 @@ def test_long_episode_waits_compressed(replay_server):
     tracemalloc.stop()
     assert writer.counts.items == {"t": 20_000}
     assert peak < 60e6
+
+
+def test_close_frees_a_blocked_thread_and_counts_what_it_drops(replay_server, caplog):
+    server = replay_server(Table("t", Transitions(), COUNTING, sampler=Queue(), capacity=3))
+    writer = Writer(server.address)
+    write_episode(writer, [0] * 10)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        flush = pool.submit(writer.flush)
+        eventually(lambda: flush.running() and server.read_back())
+        writer.close(timeout=1)
+    assert "closed" in str(flush.exception())
+    assert "7 items not in table 't'" in caplog.text
+    assert writer.counts.items == {"t": 3}
+
+
+def test_keys_may_contain_slashes(replay_server):
+    observation = {"arm/x": Array(), "arm": {"x": Array()}}
+    server = replay_server(Table("t", Transitions(), Spec(observation, Array())))
+    with Writer(server.address) as writer:
+        value = {"arm/x": 1, "arm": {"x": 2}}
+        writer.append(value, 0, 0, True, False, value)
+    assert server.read_back().next_observation == value
 
 
 def test_closed_writer_refuses_steps(replay_server):
