@@ -14,10 +14,10 @@ _MAX_GRADIENT_NORM = 10.0
 _EPSILON_ANNEALING = 0.1  # The part of a run over which exploration falls from fully random.
 
 
-def compiled(function: Callable[..., Any], task: Task) -> Any:
+def compiled(function: Callable[..., Any], task: Task, **options: Any) -> Any:
     """A tf.function, under XLA unless that would run convolutions on a CPU, where it is slower."""
     use_xla = not task.has_pixels or bool(tf.config.list_physical_devices("GPU"))
-    return tf.function(function, jit_compile=use_xla, autograph=False)
+    return tf.function(function, jit_compile=use_xla, autograph=False, **options)
 
 
 def to_numpy(tensors: Any) -> Any:
