@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import acme
 import dm_env
@@ -209,7 +209,7 @@ class Agent(acme.Actor, acme.VariableSource, _Closing):
             self._resources = resources.pop_all()
 
     def _learn(self) -> None:
-        for _ in range(self.learner.reader.due(self.actor.writer)):
+        for _ in range(self.learner.reader.due(cast(Writer, self.actor.writer))):
             self.learner.step()
 
     def select_action(self, observation: Any) -> Any:

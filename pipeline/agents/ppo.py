@@ -139,11 +139,12 @@ class PPO(Agent[PPOSettings]):
         settings = self.settings
         v = over_time(self._value, batch.observation)
         v_next = over_time(self._value, batch.next_observation)
+        gamma = settings.gamma * batch.discount
 
         def targets(lambda_: float) -> tf.Tensor:
             outcome = (batch.reward, v_next, batch.terminated, batch.truncated)
             return returns.lambda_returns(
-                *outcome, gamma=settings.gamma, lambda_=lambda_, average_reward=self.eta
+                *outcome, gamma=gamma, lambda_=lambda_, average_reward=self.eta
             )
 
         if settings.average_reward:

@@ -114,7 +114,7 @@ class MultiStep(Agent[SettingsT]):
         pad_to = math.ceil(settings.batch_size / _TARGET_SHAPES)
         self.cache = TargetCache(settings.cache_size, pad_to=pad_to)
         self._q = training.compiled(lambda observation: self.online(observation), task)
-        self._compute = training.compiled(self._row_targets, task)
+        self._compute = training.compiled(self._row_targets, task, reduce_retracing=True)
         self._update = training.compiled(self._minimize, task)
 
     def act(self, observation: Any, state: Any, context: Context) -> Decision:
@@ -154,7 +154,8 @@ class MultiStep(Agent[SettingsT]):
     def targets(self, batch: SequenceBatch, progress: Progress) -> NDArray[np.float32]:
         """The n-step target of each sampled step, [B]."""
         steps = (batch.action, batch.reward, batch.terminated, batch.truncated)
-        fields, trace = (batch.observation, batch.extras, *steps), self._trace(progress)
+        extras = {**batch.extras, "discount": batch.discount}
+        fields, trace = (batch.observation, extras, *steps), self._trace(progress)
 
         def compute(rows: NDArray[np.int64]) -> Any:
             return self._compute(fields, rows, None if trace is None else np.float32(trace)).numpy()
@@ -201,7 +202,7 @@ class Retrace(MultiStep[RetraceSettings]):
         return self.settings.trace_decay
 
     def _returns(self, window: tuple[Any, ...], extras: Any, trace: Any) -> tf.Tensor:
-        gamma = self.settings.gamma
+        gamma = self.settings.gamma * extras["discount"]
         return returns.retrace(*window, gamma=gamma, mu=extras.get("mu"), lambda_=trace)
 
 
@@ -233,7 +234,7 @@ class QSigma(MultiStep[QSigmaSettings]):
     def _returns(self, window: tuple[Any, ...], extras: Any, trace: Any) -> tf.Tensor:
         return returns.q_sigma(
             *window,
-            gamma=self.settings.gamma,
+            gamma=self.settings.gamma * extras["discount"],
             sigma=extras["sigma"] if trace is None else trace,
             mu=extras.get("mu"),
             on_policy=self.settings.on_policy,

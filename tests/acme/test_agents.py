@@ -11,13 +11,18 @@ import acme
 import dm_env
 import numpy as np
 import pytest
+import tensorflow as tf
 import tree
 from acme import specs
 from acme.utils.loggers import NoOpLogger
 
 from replayline.pipeline import acme as replay
+from replayline.pipeline.agents.base import Progress
 from replayline.pipeline.agents.task import Task
+from replayline.pipeline.run.config import Config
+from replayline.pipeline.run.setup import build
 from replayline.tables import Table, Transitions
+from replayline.tables.assemble import blank_columns
 from replayline.writers import Recorder, Writer
 
 Seen = collections.namedtuple("Seen", ["cue", "more"])
@@ -82,7 +87,7 @@ def test_train_learns_a_dm_env_environment(tmp_path):
     subprocess.run([*command, "dqn", *options], check=True, env=os.environ)
     summary = json.loads((tmp_path / "run" / "summary.json").read_text())
     assert summary["eval_return"] == 3
-    assert summary["learner_steps"] == (1024 - 32 - 16) * 4 // 16  # 16 wait for a next step.
+    assert summary["learner_steps"] == (1024 - 32) * 4 // 16
 
 
 def test_a_task_honours_discounts_and_seeds_each_environment(replay_server):
@@ -167,3 +172,19 @@ def test_recurrent_and_on_policy_agents_run_under_the_loop(tmp_path, name, setti
         returns_of(agent, 32)
         agent.update(wait=True)
         assert agent.learner.progress.learner_steps == expected
+
+
+@pytest.mark.parametrize("name", ["qsigma", "retrace", "ppo"])
+def test_agents_that_compute_their_own_returns_use_each_steps_discount(name):
+    def targets(gamma, discount):
+        setup = build(Config(agent=name, env=ENV_ID, settings={"gamma": gamma}))
+        columns = blank_columns(setup.table.layout, 2, time_major=True)
+        for path in {"reward", "extras/mu"} & set(columns):
+            columns[path][:] = 1
+        columns["discount"][:] = discount
+        batch = setup.table.layout.to_batch(tree.map_structure(tf.constant, columns))
+        if name == "ppo":
+            return setup.agent._steps(batch).target
+        return setup.agent.targets(batch, Progress(1))
+
+    np.testing.assert_allclose(targets(1, 0.5), targets(0.5, 1))
