@@ -17,6 +17,7 @@ from replayline.pipeline.agents.settings import Count, Fraction, Positive, Whole
 from replayline.pipeline.agents.task import Task
 from replayline.tables import Array, Prioritized, SequenceBatch, Sequences
 
+_EPSILON_RANGE = 0.3  # The part of the usual range that is used: from 0.4 down to 0.06.
 _REWARDS = ("extrinsic", "intrinsic")
 _WITHOUT_TIME_AXIS = ("state", "length", "key", "weight")
 
@@ -24,7 +25,7 @@ ByReward = dict[str, Any]
 
 
 class NGUSettings(R2D2Settings):
-    default_steps: ClassVar[int] = 30_000
+    default_steps: ClassVar[int] = 40_000
     pixel_defaults: ClassVar[dict[str, Any]] = R2D2Settings.pixel_defaults | {
         "n_step": 5,
         "policies": 8,
@@ -40,7 +41,7 @@ class NGUSettings(R2D2Settings):
     target_period: Count = 10
     #: How many (gamma, beta) pairs there are, from (gamma, 0) to (explorer_gamma, beta).
     policies: Annotated[Count, pydantic.Field(ge=2, le=4096)] = 4
-    beta: Positive = 0.3
+    beta: Positive = 0.1
     explorer_gamma: Fraction = 0.9
     novelty_learning_rate: Positive = 3e-4
 
@@ -87,10 +88,11 @@ class NGU(Agent[NGUSettings]):
 
     def act(self, observation: Any, state: ByReward, context: Context) -> Decision:
         settings = self.settings
-        # Each policy has a band of slots, within which epsilon runs through its whole range.
+        # Each policy has a band of slots, within which epsilon runs through the top of its range.
+        # Novelty only leads back to the edge of the known; a random action has to cross it.
         place = context.slots * (0 if context.greedy else settings.policies)
         policy = np.minimum(np.floor(place), settings.policies - 1)
-        epsilon = training.epsilons(context._replace(slots=place - policy))
+        epsilon = training.epsilons(context._replace(slots=(place - policy) * _EPSILON_RANGE))
         boldness = (policy / (settings.policies - 1)).astype(np.float32)
         gamma = settings.gamma + boldness * (settings.explorer_gamma - settings.gamma)
         beta = boldness * settings.beta
@@ -129,15 +131,20 @@ class NGU(Agent[NGUSettings]):
             gamma=batch.discount[burn_in:-1],
             mask=batch.valid[burn_in + 1 :],
         )
-        rewards = {
-            "extrinsic": batch.n_step_reward,
-            "intrinsic": tf.pad(intrinsic, [[burn_in, 1], [0, 0]]),
+        views = {
+            "extrinsic": batch,
+            # It bootstraps through a termination, or explorers would shun every goal that ends
+            # the episode, and with it their novelty rewards (Burda et al. 2019).
+            "intrinsic": batch._replace(
+                n_step_reward=tf.pad(intrinsic, [[burn_in, 1], [0, 0]]),
+                n_step_discount=batch.discount ** tf.cast(batch.n_steps, tf.float32),
+            ),
         }
         # Both networks value the one policy that acts on their mixture.
         best = tf.argmax(_mixed(q, self._beta(batch)[:, None]), -1)
         return {
-            name: td_errors(q[name], target_q[name], best, batch, rewards[name], burn_in)
-            for name in _REWARDS
+            name: td_errors(q[name], target_q[name], best, view, view.n_step_reward, burn_in)
+            for name, view in views.items()
         }
 
     def _priorities(self, batch: SequenceBatch, errors: ByReward) -> tf.Tensor:

@@ -29,7 +29,7 @@ _log = logging.getLogger("replayline")
 
 
 class WorldModelSettings(Settings):
-    default_steps: ClassVar[int] = 30_000
+    default_steps: ClassVar[int] = 15_000
     pixel_defaults: ClassVar[dict[str, Any]] = {
         "batch_size": 8,
         "samples_per_insert": 0.3,

@@ -76,7 +76,7 @@ def slow_priority(agent, item):
     def error(name, t):
         end = max(k for k in q[name] if k <= t + N_STEP)
         target = sum(gamma ** (k - t) * rewards[name][k] for k in range(t, end))
-        if not item["terminated"][end - 1]:
+        if name == "intrinsic" or not item["terminated"][end - 1]:
             best = np.argmax(q["extrinsic"][end] + beta * q["intrinsic"][end])
             target += gamma ** (end - t) * float(returns.unrescale(q[name][end][best]))
         return float(returns.rescale(target)) - q[name][t][item["action"][t]]
@@ -166,7 +166,13 @@ def test_the_lock_opens_only_to_its_whole_combination():
 
 @pytest.mark.parametrize(("agent", "expected"), [("ngu", 1), ("r2d2", 0)])
 def test_only_ngu_opens_the_lock(tmp_path, agent, expected):
-    config = Config(agent=agent, env="replayline/Lock-v0", steps=20_000, run_dir=tmp_path)
+    config = Config(
+        agent=agent,
+        env="replayline/Lock-v0",
+        env_options={"length": 9},
+        steps=20_000,
+        run_dir=tmp_path,
+    )
     assert run("train", config)["eval_return"] == expected
 
 
