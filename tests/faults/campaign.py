@@ -144,9 +144,11 @@ class Campaign:
         cluster, ballast = self._cluster, self._cluster.run_dir / "ballast"
         roles = {self._server: _REPLAY, self._learner: _LEARNER}
         victim = self._rng.choice(list(roles))
-        warnings = {role: role.log.count("could not save") for role in roles}
+        expected = [(role, "could not save") for role in roles]
+        expected.append((self._learner, "cannot write the curves"))
+        before = {(role, text): role.log.count(text) for role, text in expected}
 
-        def both_failed():
+        def all_warned():
             # Topped up, since each failed save frees what it wrote.
             try:
                 while True:
@@ -155,13 +157,11 @@ class Campaign:
                 if error.errno != errno.ENOSPC:
                     raise
             victim.process.send_signal(signal.SIGCONT)
-            return all(role.log.count("could not save") > warnings[role] for role in roles)
+            return all(role.log.count(text) > count for (role, text), count in before.items())
 
         self._freeze_in_checkpoint(victim, roles[victim])
         with ballast.open("wb", buffering=0) as file:
-            cluster.until(both_failed, "a warning of the full disk")
-        # Long enough for the learner's logs to need another page, too.
-        time.sleep(self._rng.uniform(0, 6))
+            cluster.until(all_warned, "warnings of the full disk")
         cluster.until_training(self._learner, self._actors)
         self._audit()
         ballast.unlink()

@@ -13,9 +13,11 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from replayline.tables import Table, Transitions, snapshots
 from replayline.tables.checkpoints import latest_checkpoint, saved_checkpoints
 from replayline.tables.loopback import free_port
 from tests.faults.cluster import COMMAND, PATIENCE_SECONDS, Cluster, unshare
+from tests.helpers import COUNTING
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -178,6 +180,17 @@ def test_roles_that_are_all_pid_1_finish_a_run(tmp_path):
             role.finish()
         assert set(learner.journal[-1]["weights_of"]) == {"1"}
         assert summary(cluster)["env_steps"] >= 300
+
+
+def test_weights_keep_their_pace_and_the_end_is_not_saved(tmp_path):
+    with Cluster(tmp_path, steps=300, weights_seconds=3600) as cluster:
+        learner, actor, server = cluster.start("learner"), cluster.start("actor"), cluster.serve()
+        for role in (learner, actor, server):
+            role.finish()
+    assert len(learner.journal) > 50
+    assert len({at for line in learner.journal for at in line["weights_of"].values()}) == 1
+    saved = latest_checkpoint(cluster.checkpoints("replay-0"))
+    assert snapshots.read_items(saved, Table("done", Transitions(), COUNTING)) is None
 
 
 def saved_variables(checkpoint):
