@@ -10,7 +10,7 @@ import pytest
 
 from replayline.tables import Client, Server, Table, Transitions, native
 from tests.faults.cluster import ROOT, unshare
-from tests.faults.network import NAMESPACES, OTHER_HOST, connect_other_host
+from tests.faults.network import NAMESPACES, OTHER_HOST, THIS_ADDRESS, connect_other_host
 from tests.helpers import COUNTING
 
 PORT = 8400
@@ -39,7 +39,7 @@ def print_answers(public):
     """From the other host: while Reverb listens but is not yet restricted, and afterwards."""
 
     def knock():
-        program = f"from {__spec__.name} import *; print(answers(THIS_ADDRESS))"
+        program = f"from {__spec__.name} import *; print(answers({THIS_ADDRESS!r}))"
         subprocess.run([*OTHER_HOST, sys.executable, "-c", program], check=True)
 
     def start_slowly(*arguments):
