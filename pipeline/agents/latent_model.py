@@ -44,7 +44,10 @@ class LatentModel(tf.keras.Model):
     """
 
     def __init__(
-        self, shape: tuple[int, ...], action_space: spaces.Space[Any], settings: Settings
+        self,
+        shape: tuple[int, ...],
+        action_space: spaces.Discrete[Any] | spaces.Box,
+        settings: Settings,
     ) -> None:
         super().__init__()
         self._action_space, self._hidden = action_space, settings.hidden
@@ -58,7 +61,7 @@ class LatentModel(tf.keras.Model):
         self._core, self._mix = LSTM(settings.hidden), Normalized(settings.hidden)
         self._decoder = _patch_decoder(shape[-1]) if pixels else layers.Dense(shape[0])
         self._outcome = layers.Dense(2)
-        self(tf.zeros([1, 1, *shape]), tf.zeros([1, 1, *action_space.shape], action_space.dtype))
+        self(tf.zeros([1, 1, *shape]), tf.constant(action_space.sample())[None, None])
 
     def call(self, seen: tf.Tensor, action: tf.Tensor) -> Prediction:
         """`action` is [T, B, ...], and `seen` the observations of its first few steps."""

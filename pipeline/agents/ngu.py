@@ -34,6 +34,8 @@ class NGUSettings(R2D2Settings):
     }
 
     samples_per_insert: Positive = 8
+    #: Nearer 1, a wasted step costs less than the values' noise, and greedy play can loop.
+    gamma: Fraction = 0.96
     length: Count = 10
     burn_in: Whole = 4
     period: Count = 5
@@ -163,7 +165,7 @@ class NGU(Agent[NGUSettings]):
             self._assess(_time_major(batch, np.arange(start, start + size) % count))
             for start in range(0, count, size)
         ]
-        return np.concatenate(parts)[:count]
+        return np.asarray(parts, np.float32).ravel()[:count]
 
     def _minimize(self, batch: SequenceBatch, learning_rate: tf.Tensor) -> Lesson:
         mask = batch.mask[self.settings.burn_in :]

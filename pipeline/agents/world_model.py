@@ -153,7 +153,8 @@ class WorldModel(Agent[WorldModelSettings]):
 
     def report(self, run_dir: Path) -> dict[str, float]:
         """Mean squared errors over the horizon, on episodes that replay never held."""
-        context, errors = self.settings.context, []
+        context = self.settings.context
+        errors: list[list[float]] = []
         with contextlib.closing(self.task.make(_HELD_OUT_ENVS)) as envs:
             recorder = Recorder(envs, None, seed=int(self.rng.integers(2**31)))
             for _ in range(_HELD_OUT_CHUNKS):
