@@ -8,6 +8,7 @@ import typer
 from rich.console import Console
 
 from benchmarks import (
+    acme_adders,
     agents,
     chart,
     checkpoints,
@@ -24,6 +25,7 @@ from benchmarks.results import Result, save
 
 FAMILIES: tuple[Callable[[Options], Iterable[Result]], ...] = (
     replay.run,
+    acme_adders.run,
     agents.run,
     fed_learner.run,
     scaling.run,
