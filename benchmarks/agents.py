@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from time import perf_counter
 from typing import Any, ClassVar
+from unittest import mock
 
 import tensorflow as tf
 
@@ -12,6 +13,7 @@ from benchmarks import acme_agents
 from benchmarks.acme_agents import AgentSpeed
 from benchmarks.options import Options
 from benchmarks.results import Result
+from replayline.pipeline.agents import networks
 from replayline.pipeline.agents.base import Lesson, Progress
 from replayline.pipeline.agents.dqn import DQN
 from replayline.pipeline.agents.r2d2 import R2D2
@@ -36,7 +38,14 @@ class TimedDQN(_Timed, DQN):
 
 
 class TimedR2D2(_Timed, R2D2):
-    pass
+    """Without the dense layer after the LSTM, which Acme's network does not have."""
+
+    def __init__(self, *arguments: Any) -> None:
+        def only_memory(size: int) -> tf.keras.layers.Layer:
+            return tf.keras.layers.Lambda(lambda features: features[:, -size:])
+
+        with mock.patch.object(networks, "Normalized", only_memory):
+            super().__init__(*arguments)
 
 
 def mlp(_: object) -> tf.keras.Model:
@@ -47,7 +56,7 @@ def no_torso(_: object) -> tf.keras.layers.Layer:
     return tf.keras.layers.Flatten()
 
 
-# Acme's settings. Our networks add a dueling head, and r2d2 a dense layer after the LSTM.
+# Acme's settings. Our heads have one more output, for the dueling value.
 _AGENTS = (
     ("dqn", "TimedDQN", acme_agents.measure_dqn, 4, {"torso": f"{__name__}:mlp", "n_step": 5}),
     ("r2d2", "TimedR2D2", acme_agents.measure_r2d2, 3, {"torso": f"{__name__}:no_torso"}),

@@ -46,7 +46,7 @@ def table_for(workload: workloads.Workload) -> Table:
         case workloads.Chunks(length=length):
             window, options = Episodes(length, starts_per_item=_STARTS_PER_ITEM), {}
         case workloads.Segments(length=length):
-            window, options = Segments(length), {"prefetch": 4}  # The peers read ahead too.
+            window, options = Segments(length), {"prefetch": 8}  # The peers read ahead too.
     spec = Spec(observation, Array((), "int32"), state=state)
     return Table(
         "replay", window, spec, capacity=CAPACITY, batch_size=workload.batch_size, **options

@@ -114,7 +114,7 @@ class MultiStep(Agent[SettingsT]):
         pad_to = math.ceil(settings.batch_size / _TARGET_SHAPES)
         self.cache = TargetCache(settings.cache_size, pad_to=pad_to)
         self._q = training.compiled(lambda observation: self.online(observation), task)
-        self._compute = training.compiled(self._row_targets, task, reduce_retracing=True)
+        self._compute = training.compiled(self._row_targets, task)
         self._update = training.compiled(self._minimize, task)
 
     def act(self, observation: Any, state: Any, context: Context) -> Decision:

@@ -8,16 +8,20 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from replayline.pipeline.agents.base import Context, Progress
+from replayline.pipeline.agents.compiling import Compiled
 from replayline.pipeline.agents.task import Task
 
 _MAX_GRADIENT_NORM = 10.0
 _EPSILON_ANNEALING = 0.1  # The part of a run over which exploration falls from fully random.
 
 
-def compiled(function: Callable[..., Any], task: Task, **options: Any) -> Any:
-    """A tf.function, under XLA unless that would run convolutions on a CPU, where it is slower."""
+def compiled(function: Callable[..., Any], task: Task) -> Any:
+    """`function` of nests of arrays as a graph, traced once for each set of shapes.
+
+    It runs under XLA, unless that would put convolutions on a CPU, where they are slower.
+    """
     use_xla = not task.has_pixels or bool(tf.config.list_physical_devices("GPU"))
-    return tf.function(function, jit_compile=use_xla, autograph=False, **options)
+    return Compiled(function, jit_compile=use_xla, autograph=False)
 
 
 def to_numpy(tensors: Any) -> Any:

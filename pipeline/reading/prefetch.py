@@ -44,7 +44,7 @@ class Prefetcher:
         self.sources = [
             source_for(table, background, table.items(batch_size)) for _ in range(threads)
         ]
-        self._group = 1 if table.is_queue else max(1, depth // 2)  # Batches for each request.
+        self._group = max(1, depth // 2)  # Batches for each request.
         lock = threading.Lock()
         self._has_batch, self._has_room = threading.Condition(lock), threading.Condition(lock)
         self.ready: collections.deque[Decoded] = collections.deque()
@@ -72,6 +72,8 @@ class Prefetcher:
         with contextlib.closing(source):
             while claimed or self._claim(source, wait=True):
                 draws = source.draw(self._group)
+                with self._has_room:
+                    self._claimed -= self._group - len(draws)
                 # A lone thread keeps the server busy while it decodes.
                 claimed = len(self.sources) == 1 and self._claim(source, wait=False)
                 for draw in draws:

@@ -30,7 +30,8 @@ class Draw(NamedTuple):
     chunks: list[bytes]
 
     def split(self, size: int) -> Iterator["Draw"]:
-        bounds = [0, *self.counts.cumsum()[size - 1 :: size].tolist()]
+        """Pieces of `size` items, and then any that are left."""
+        bounds = [0, *self.counts.cumsum()[size - 1 : -1 : size].tolist(), len(self.chunks)]
         for i, (start, stop) in enumerate(itertools.pairwise(bounds)):
             columns = [column[i * size : (i + 1) * size] for column in self[:-1]]
             yield Draw._make([*columns, self.chunks[start:stop]])
@@ -59,15 +60,14 @@ class Source:
         self._request(dict.fromkeys(self._client.live_shards(), batches * self._batch_items))
 
     def draw(self, batches: int) -> list[Draw]:
-        draws: list[Draw] = []
+        """From one to `batches` batches."""
         pause = 0.001
-        while len(draws) < batches and not self._stopped.is_set():
-            if drawn := self._attempt(batches - len(draws)):
-                draws += drawn
-            else:
-                self._stopped.wait(pause)
-                pause = min(1.5 * pause, 0.05)
-        return draws
+        while not self._stopped.is_set():
+            if draws := self._attempt(batches):
+                return draws
+            self._stopped.wait(pause)
+            pause = min(1.5 * pause, 0.05)
+        return []
 
     def drop_absent_shards(self) -> None:
         """Called from another thread, it frees `draw` from a shard that has gone silent."""
@@ -202,13 +202,11 @@ class QueueSource(_PlannedSource):
             self._seen = dict.fromkeys(list(self._seen)[-_REMEMBERED_KEYS:])
         return fresh
 
-    def _missing(self) -> int:
-        return self._batch_items - sum(len(draw.keys) for draw in self._taken)
-
     def _attempt(self, batches: int) -> list[Draw]:
-        missing = self._missing()
-        self._refresh(force=sum(self._credits.values()) < missing)
-        if sum(self._credits.values()) < missing:
+        size, held = self._batch_items, sum(len(draw.keys) for draw in self._taken)
+        self._refresh(force=held + sum(self._credits.values()) < size)
+        missing = min(batches, (held + sum(self._credits.values())) // size) * size - held
+        if missing <= 0:
             return []
         counts = {}
         for shard in sorted(self._credits, key=lambda shard: -self._credits[shard]):
@@ -216,10 +214,11 @@ class QueueSource(_PlannedSource):
             missing -= counts[shard]
         for shard, samples in self._fetch(counts).items():
             self._taken += self._unseen(self._as_draw(shard, samples, samples.table_size))
-        if self._missing():
+        if not self._taken:
             return []
-        taken, self._taken = self._taken, []
-        return [Draw.join(taken)]
+        draws = list(Draw.join(self._taken).split(size))
+        self._taken = [draws.pop()] if len(draws[-1].keys) < size else []
+        return draws
 
 
 def source_for(table: Table, background: Background, batch_items: int) -> Source:

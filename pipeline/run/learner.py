@@ -106,8 +106,9 @@ class Learner:
             if not math.isfinite(details[name]):
                 raise ReplayError(f"the learner has diverged: {name} is {details[name]}")
         versions = batch.extras[POLICY_VERSION].numpy()
-        real = versions[batch.mask.numpy()] if hasattr(batch, "mask") else versions
-        details["policy_lag"] = self.progress.learner_steps - 1 - real.mean()
+        if versions.ndim > 1:  # Padding holds zeros, so take each item's latest step.
+            versions = versions.max(axis=0 if self._agent.time_major else 1)
+        details["policy_lag"] = self.progress.learner_steps - 1 - versions.mean()
         return details | {"sample_age_seconds": self._reader.sample_age}
 
     def show(self, *, force: bool = False) -> None:

@@ -97,7 +97,7 @@ def test_any_number_of_items_gets_priorities_from_one_trace(played):
     for count in (1, 4, 7):
         part = tree.map_structure(lambda x, count=count: x[:count], batch)
         np.testing.assert_allclose(agent.priority(part), batch.weight[:count], rtol=1e-5)
-    assert agent._assess.experimental_get_tracing_count() == 1
+    assert len(agent._assess._traces) == 1
 
 
 def test_each_environment_stores_its_own_gamma_and_beta(played):

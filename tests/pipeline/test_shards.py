@@ -78,8 +78,22 @@ def test_work_goes_on_while_a_shard_is_down(replay_server):
     assert sorted(kept.read_back().observation) == list(range(1, 100))
 
 
-def test_sharded_queue_gives_each_item_once(replay_server):
-    table = Table("t", Transitions(), COUNTING, sampler=Queue(), batch_size=10)
+def test_queue_skips_items_that_come_twice(replay_server, tmp_path):
+    table = Table("t", Transitions(), COUNTING, sampler=Queue(), batch_size=3)
+    server = replay_server(table, checkpoint_dir=tmp_path)
+    fill(server, [0] * 7, start=0)
+    server.checkpoint()
+    with Reader(server.address) as reader:
+        seen = [next(reader).observation.tolist() for _ in range(2)]
+        server.close()
+        fill(replay_server(table, checkpoint_dir=tmp_path, port=server.port), [0] * 5, start=7)
+        seen += [next(reader).observation.tolist() for _ in range(2)]
+    assert seen == [[0, 1, 2], [3, 4, 5], [6, 7, 8], [9, 10, 11]]
+
+
+@pytest.mark.parametrize("prefetch", [0, 8])
+def test_sharded_queue_gives_each_item_once(replay_server, prefetch):
+    table = Table("t", Transitions(), COUNTING, sampler=Queue(), batch_size=10, prefetch=prefetch)
     addresses = [replay_server(table).address for _ in range(3)]
     with Writer(addresses) as writer:
         for start in range(0, 210, 7):
