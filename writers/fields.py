@@ -47,10 +47,10 @@ def copier(
     """
     dtype = column.dtype
     shapes = batch_shapes(column.shape[1], column.shape[2:]) + (((),) if shared else ())
-    dtypes = {dtype, np.dtype(float)} if dtype.kind == "f" else {dtype}
+    widest = np.dtype(float) if dtype.kind == "f" else dtype  # Gymnasium's rewards are float64.
     scalars: set[type] = set()
     if () in shapes:
-        scalars = {bool, *(accepted.type for accepted in dtypes)}
+        scalars = {bool, dtype.type, widest.type}
         scalars |= {float, int} if dtype.kind == "f" else set()
     integers = range(0)
     if () in shapes and dtype.kind in "iu":
@@ -58,19 +58,22 @@ def copier(
     ndarray = np.ndarray
     # For one environment, a view without the batch axis saves NumPy a broadcast.
     direct = column[:, 0] if column.shape[1] == 1 else column
-    exact = direct.shape[1:]
+    batched, exact = column.shape[1:], direct.shape[1:]
 
     def put(value: Any) -> None:
         kind = type(value)
-        if (
-            (value.dtype is dtype and value.shape == exact)
-            if kind is ndarray
-            else (kind in scalars or (kind is int and value in integers))
-        ):
+        if kind is ndarray:
+            if value.dtype is dtype or value.dtype is widest:
+                shape = value.shape
+                if shape == batched:
+                    column[clock.tick] = value
+                    return
+                if shape == exact:
+                    direct[clock.tick] = value
+                    return
+        elif kind in scalars or (kind is int and value in integers):
             direct[clock.tick] = value
             return
-        if not (kind is ndarray and value.dtype in dtypes and value.shape in shapes):
-            value = conform(path, value, dtype, *shapes)
-        column[clock.tick] = value
+        column[clock.tick] = conform(path, value, dtype, *shapes)
 
     return put

@@ -1,6 +1,6 @@
 """Stages the observations that are not stored as given: frame stacks and quantized images."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from replayline.tables import Frames, Image
 from replayline.writers.fields import Clock, batch_shapes, conform
 
 _CHECK_EVERY = 16
+_WORD = np.dtype("<u4")
 
 
 def quantizer(path: str, leaf: Image, column: NDArray[Any], clock: Clock) -> Callable[[Any], None]:
@@ -30,7 +31,7 @@ class StackSplitter:
 
     def __init__(self, path: str, leaf: Frames, num_envs: int) -> None:
         self._path, self._leaf, self._num_envs = path, leaf, num_envs
-        self._dtype = np.dtype(leaf.dtype)
+        self._next_path, self._dtype = f"next_{path}", np.dtype(leaf.dtype)
         self._stack_shapes = batch_shapes(num_envs, leaf.shape)
         self._frame_shapes = batch_shapes(num_envs, leaf.stored_shape)
         self._newest = np.zeros((num_envs, *leaf.stored_shape), leaf.dtype)
@@ -40,6 +41,9 @@ class StackSplitter:
 
     def _conform(self, path: str, value: Any) -> NDArray[Any]:
         """Whole stacks, or the newest frames alone, with the batch axis."""
+        usual = type(value) is np.ndarray and value.dtype is self._dtype
+        if usual and value.shape == self._stack_shapes[0] and value.flags.c_contiguous:
+            return value  # type: ignore[no-any-return]
         array = conform(path, value, self._dtype, *self._stack_shapes, *self._frame_shapes)
         shapes = self._stack_shapes if array.shape in self._stack_shapes else self._frame_shapes
         return np.ascontiguousarray(array, self._dtype).reshape(shapes[0])
@@ -48,7 +52,7 @@ class StackSplitter:
         self._before = self._conform(self._path, value)
 
     def take_next_observation(self, value: Any) -> None:
-        self._after = self._conform(f"next_{self._path}", value)
+        self._after = self._conform(self._next_path, value)
 
     def _is_stack(self, observations: NDArray[Any]) -> bool:
         return observations.ndim > self._newest.ndim
@@ -59,7 +63,7 @@ class StackSplitter:
         elif self._packed:
             # Read from its fourth byte on, each word has the newest pixel as its low byte.
             stacks, pixels = observations.reshape(len(out), -1), out.reshape(len(out), -1)
-            np.copyto(pixels[:, :-1], stacks[:, 3:-1].view("<u4"), casting="unsafe")
+            pixels[:, :-1] = stacks[:, 3:-1].view(_WORD)
             pixels[:, -1] = stacks[:, -1]
         else:
             out[:] = observations[:, -1] if self._leaf.axis == 0 else observations[..., -1]
@@ -69,7 +73,9 @@ class StackSplitter:
 
     def _moved_on(self, before: NDArray[Any], after: NDArray[Any]) -> bool:
         if self._packed:
-            return not ((before.view("<u4") >> 8 ^ after.view("<u4")) << 8).any()
+            return bool(
+                (before.view(_WORD) >> 8).tobytes() == (after.view(_WORD) & 0xFFFFFF).tobytes()
+            )
         return self._frames(before, slice(1, None)) == self._frames(after, slice(-1))
 
     def _check(self, env: int, starting: bool) -> None:
@@ -94,19 +100,19 @@ class StackSplitter:
                 f"{leaf.axis}; at an episode's end, give the final observation"
             )
 
-    def check(self, starting: list[int], active: NDArray[np.bool_]) -> None:
+    def check(self, starting: Collection[int], idle: Collection[int]) -> None:
         for env in starting:
             self._check(env, starting=True)
         for env in range(-self._steps % _CHECK_EVERY, self._num_envs, _CHECK_EVERY):
-            if active[env] and env not in starting:
+            if env not in idle and env not in starting:
                 self._check(env, starting=False)
 
     def store(
         self,
         observation: NDArray[Any],
         next_observation: NDArray[Any],
-        starting: list[int],
-        idle: list[int],
+        starting: Collection[int],
+        idle: Collection[int],
     ) -> None:
         # Picking a frame out of a stack is the slow part, so each is picked only once.
         observation[:] = self._newest

@@ -16,6 +16,11 @@ _STEPS = 4096
 _TICKS = 1024
 
 
+def _where(mask: NDArray[np.bool_]) -> set[int]:
+    """Mostly empty, which a look at the bytes shows sooner than any NumPy call."""
+    return set(np.flatnonzero(mask).tolist()) if 1 in mask.tobytes() else set()
+
+
 class Staging:
     """Arrays of [tick, environment]. A step that fails a check leaves no trace."""
 
@@ -38,7 +43,11 @@ class Staging:
             for path, leaf in layout.observations.items()
             if isinstance(leaf, Frames)
         }
-        self._between_episodes = np.ones(num_envs, bool)  # Kept up only for the splitters.
+        self._frame_columns = [
+            (splitter, self.steps[path], self.successors[path])
+            for path, splitter in self._splitters.items()
+        ]
+        self._between_episodes = set(range(num_envs))  # Kept up only for the splitters.
 
         def put_field(path: str, leaf: Array) -> Callable[[Any], None]:
             field = path.removeprefix("next_")
@@ -95,26 +104,25 @@ class Staging:
             if active is not None:
                 self._active(active)
             if self._splitters:
-                self._split_stacks()
+                self._split_stacks(active is None)
         except BaseException:
             self._discounts[self.tick], self.active[self.tick] = 1, True
             raise
         self.tick += 1
 
-    def _split_stacks(self) -> None:
+    def _split_stacks(self, all_active: bool) -> None:
         tick = self.tick
-        active = self.active[tick]
-        starting = (self._between_episodes & active).nonzero()[0].tolist()
-        idle = (~active).nonzero()[0].tolist()
+        idle = set() if all_active else _where(~self.active[tick])
+        starting = self._between_episodes - idle
         for splitter in self._splitters.values():
-            splitter.check(starting, active)
-        for path, splitter in self._splitters.items():
-            splitter.store(self.steps[path][tick], self.successors[path][tick], starting, idle)
-        ended = self.terminated[tick] | self.truncated[tick]
-        np.copyto(self._between_episodes, ended, where=active)
+            splitter.check(starting, idle)
+        for splitter, observations, successors in self._frame_columns:
+            splitter.store(observations[tick], successors[tick], starting, idle)
+        ended = _where(self.terminated[tick]) | _where(self.truncated[tick])
+        self._between_episodes = (self._between_episodes - starting) | (ended - idle)
 
     def end_episodes(self, envs: NDArray[np.bool_]) -> None:
-        self._between_episodes |= envs
+        self._between_episodes |= _where(envs)
 
     def clear(self) -> None:
         self._discounts[: self.tick], self.active[: self.tick] = 1, True
