@@ -1,36 +1,25 @@
 """Your own TensorFlow learner and actor loop: n-step DQN on CartPole."""
 
+from typing import Any
+
 import gymnasium
 import numpy as np
 import tensorflow as tf
 
 from replayline.pipeline import Reader
-from replayline.tables import (
-    Prioritized,
-    Server,
-    Table,
-    TransitionBatch,
-    Transitions,
-    spec_from_spaces,
-)
+from replayline.tables import Prioritized, Server, Table, Transitions, spec_from_spaces
 from replayline.writers import Recorder, Writer
 
 envs = gymnasium.make_vec("CartPole-v1", num_envs=16, vectorization_mode="sync")
 spec = spec_from_spaces(envs.single_observation_space, envs.single_action_space)
-table = Table(
-    "replay",
-    Transitions(n_step=5),
-    spec,
-    sampler=Prioritized(),
-    min_size=1000,
-    samples_per_insert=16,
-)
-network = tf.keras.Sequential([tf.keras.layers.Dense(128, "relu"), tf.keras.layers.Dense(2)])
+table = Table("t", Transitions(5), spec, sampler=Prioritized(), min_size=500, samples_per_insert=16)
+Dense = tf.keras.layers.Dense
+network = tf.keras.Sequential([Dense(128, "relu"), tf.keras.layers.LayerNormalization(), Dense(2)])
 optimizer, policy = tf.keras.optimizers.Adam(3e-3), tf.function(network)
 
 
 @tf.function(jit_compile=True)
-def learn(batch: TransitionBatch) -> tf.Tensor:
+def learn(batch: Any) -> tf.Tensor:
     target = batch.reward + batch.discount * tf.reduce_max(network(batch.next_observation), 1)
     with tf.GradientTape() as tape:
         error = target - tf.gather(network(batch.observation), batch.action, batch_dims=1)
@@ -39,16 +28,13 @@ def learn(batch: TransitionBatch) -> tf.Tensor:
     return tf.abs(error)
 
 
-with (
-    Server(table) as server,
-    Reader(server.address) as reader,
-    Writer(server.address, num_envs=16) as writer,
-):
+server = Server(table)
+with server, Reader(server.address) as reader, Writer(server.address, num_envs=16) as writer:
     recorder, batches, rng = Recorder(envs, writer), iter(reader.dataset), np.random.default_rng()
-    for _ in range(1500):
-        greedy = np.argmax(policy(recorder.observation), 1)
-        recorder.step(np.where(rng.random(16) < 0.1, envs.action_space.sample(), greedy))
+    for _ in range(2500):
         for _ in range(reader.due(writer)):
             batch = next(batches)
             reader.update_priorities(batch.key, learn(batch))
+        greedy = np.argmax(policy(recorder.observation), 1)
+        recorder.step(np.where(rng.random(16) < 0.1, envs.action_space.sample(), greedy))
     print("mean episode length", writer.counts.steps // writer.counts.episodes)

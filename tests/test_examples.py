@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import replayline
+from tests.helpers import replayline, unseeded
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
@@ -36,6 +36,7 @@ def test_python_in_the_docs(page, tmp_path):
     python(tmp_path, "page.py")
 
 
+@unseeded
 def test_own_learner(examples):
     assert int(python(examples, "own_learner.py").split()[-1]) > 30  # Random play lasts 22 steps.
 
@@ -49,6 +50,7 @@ def test_own_code(examples):
 
 
 @pytest.mark.parametrize("options", [["own_network.toml"], ["own_agent.toml", "--actors", "1"]])
+@unseeded
 def test_own_network_and_agent(examples, options):
     replayline("train", "--run-dir", "run", "--config", *options, cwd=examples)
     assert json.loads((examples / "run/summary.json").read_text())["eval_return"] > 80
