@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from replayline.tables import wire
-from replayline.tables.table import Board, Limiter, Prioritized, Table
-from replayline.tables.windows import Episodes
+from replayline.tables.table import Board, Limiter, Table
 
 _BINDINGS = "reverb.libpybind"
 
@@ -49,10 +48,8 @@ def _table(table: Table | Board) -> Any:
         signature = wire.signature(table.to_json())
         if table.is_queue:
             sampler = reverb.FifoSelector()
-        elif isinstance(table.sampler, Prioritized):
-            sampler = reverb.PrioritizedSelector(table.sampler.exponent)
-        elif isinstance(table.window, Episodes):  # A start's priority is 1 / episode length.
-            sampler = reverb.PrioritizedSelector(1.0)
+        elif table.priority_exponent is not None:
+            sampler = reverb.PrioritizedSelector(table.priority_exponent)
         else:
             sampler = reverb.UniformSelector()
     remover, rate_limiter = reverb.FifoSelector(), reverb.RateLimiter(*limiter)

@@ -104,6 +104,14 @@ class Table:
         return isinstance(self.sampler, Prioritized)
 
     @property
+    def priority_exponent(self) -> float | None:
+        """What Reverb raises priorities to when it samples, or None if it ignores them."""
+        if isinstance(self.sampler, Prioritized):
+            return self.sampler.exponent
+        # An episode's starts have priorities that sum to 1, which makes episodes equally likely.
+        return 1.0 if isinstance(self.window, Episodes) else None
+
+    @property
     def priority_board(self) -> str:
         """Where clients post the highest priority that they saw lately."""
         return f"{self.name}/max-priority"

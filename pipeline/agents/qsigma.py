@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from replayline.pipeline import returns
 from replayline.pipeline.agents import training
 from replayline.pipeline.agents.base import Agent, Context, Decision, Lesson, Progress
+from replayline.pipeline.agents.dqn import DQNSettings
 from replayline.pipeline.agents.networks import QNetwork, over_time
 from replayline.pipeline.agents.settings import Count, Fraction, Positive, Settings, Whole
 from replayline.pipeline.agents.task import Task
@@ -25,13 +26,7 @@ _TARGET_SHAPES = 8  # The target function is compiled for at most this many numb
 
 class MultiStepSettings(Settings):
     pixel_defaults: ClassVar[dict[str, Any]] = {
-        "batch_size": 32,
-        "samples_per_insert": 8,
-        "capacity": 1_000_000,
-        "min_size": 10_000,
-        "learning_rate": 1e-4,
-        "hidden": 512,
-        "target_period": 2000,
+        **DQNSettings.pixel_defaults,
         "n_step": 3,
         "repeat": 0,
     }

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replayline.tables import Episodes, Prioritized, ServerUnavailable, Table, TableStatus, wire
+from replayline.tables import ServerUnavailable, Table, TableStatus, wire
 from replayline.tables.background import Background
 from replayline.tables.shard import Shard, Stream
 
@@ -148,9 +148,7 @@ class ShardedSource(_PlannedSource):
     def __init__(self, table: Table, background: Background, batch_items: int) -> None:
         super().__init__(table, background, batch_items)
         self._rng = np.random.default_rng()
-        self._exponent = float(isinstance(table.window, Episodes))
-        if isinstance(table.sampler, Prioritized):
-            self._exponent = table.sampler.exponent
+        self._exponent = table.priority_exponent or 0.0
         self._mass_per_item: dict[Shard, float] = {}
         # A limiter can keep a shard below its due share. Weights need the share that it really got.
         self._real_over_due = dict.fromkeys(self._client.shards, 1.0)
